@@ -1,0 +1,116 @@
+// The Python module: one function for each op, which checks its tensors and runs one back end.
+// With OSLO_EMULATED, the tests' build, the CUDA back end alone is present and takes CPU tensors.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "common/backend.h"
+#include "common/conv.h"
+#include "common/dlpack.h"
+#include "common/hierarchy.h"
+
+namespace py = pybind11;
+
+namespace oslo {
+namespace {
+
+#ifdef OSLO_EMULATED
+constexpr bool kEmulated = true;
+#else
+constexpr bool kEmulated = false;
+#endif
+
+// Widest first.
+std::vector<Backend> usable_instruction_sets() {
+  std::vector<Backend> usable;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    usable.push_back(Backend::avx512);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    usable.push_back(Backend::avx2);
+  }
+#endif
+  usable.push_back(Backend::portable);
+  return usable;
+}
+
+template <class Args>
+void dispatch(const Args& args, const Context& context) {
+#ifdef OSLO_CUDA_ARCHITECTURES
+  if (context.backend == Backend::cuda) {
+    return on_cuda_device(context.cuda_device, [&] { run<Backend::cuda>(args, context); });
+  }
+#endif
+#ifndef OSLO_EMULATED
+  const py::gil_scoped_release released;
+#ifdef __x86_64__
+  if (context.backend == Backend::avx512) return run<Backend::avx512>(args, context);
+  if (context.backend == Backend::avx2) return run<Backend::avx2>(args, context);
+#endif
+  if (context.backend == Backend::portable) return run<Backend::portable>(args, context);
+#endif
+  require(false, "this back end was not built");
+}
+
+template <class Other>
+void require_device(const Other&, int) {}
+
+void require_device(const Tensor& tensor, int cuda_device) {
+  require(tensor.cuda_device == cuda_device, "all tensors must be on one device");
+}
+
+void require_device(const std::optional<Tensor>& tensor, int cuda_device) {
+  if (tensor) require_device(*tensor, cuda_device);
+}
+
+void require_device(const PassTables& tables, int cuda_device) {
+  require_device(std::get<0>(tables), cuda_device);
+  require_device(std::get<1>(tables), cuda_device);
+}
+
+template <class Item>
+void require_device(const std::vector<Item>& items, int cuda_device) {
+  for (const Item& item : items) require_device(item, cuda_device);
+}
+
+// Defines name(backend, threads, cuda_device, stream, allocate, *parameters).
+template <class Args, class... Parameters>
+void define_op(py::module_& module, const char* name, Args (*checked)(Parameters...)) {
+  module.def(name, [checked](int backend, int threads, int cuda_device, uintptr_t stream,
+                             py::function allocate, Parameters... parameters) {
+    require(kEmulated || (Backend(backend) == Backend::cuda) == (cuda_device >= 0),
+            "the back end does not match the device");
+    (require_device(parameters, cuda_device), ...);
+    std::vector<py::object> allocations;
+    const auto scratch = [&](size_t bytes) {
+      const py::gil_scoped_acquire held;
+      allocations.push_back(allocate(bytes));
+      return tensor_of(allocations.back()).data;
+    };
+    dispatch(checked(parameters...),
+             {Backend(backend), threads, cuda_device, reinterpret_cast<void*>(stream), scratch});
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  const char* const names[] = {"portable", "avx2", "avx512", "cuda"};
+  py::dict backends;
+  for (const Backend usable : usable_instruction_sets()) backends[names[int(usable)]] = int(usable);
+#ifdef OSLO_CUDA_ARCHITECTURES
+  backends[names[int(Backend::cuda)]] = int(Backend::cuda);
+  module.attr("cuda_architectures") = OSLO_CUDA_ARCHITECTURES;
+  module.def("cuda_conv_kernels", &cuda_conv_kernels);
+#else
+  module.attr("cuda_architectures") = "";
+#endif
+  module.attr("backends") = backends;
+
+  define_op(module, "conv", &conv_args);
+  define_op(module, "conv_weight_grad", &weight_grad_args);
+  define_op(module, "hierarchy", &hierarchy_args);
+}
+
+}  // namespace oslo

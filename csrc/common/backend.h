@@ -1,0 +1,39 @@
+// How an op reaches its kernels. common/<op>.h holds a plain struct of arguments and the function
+// that checks them; cpu/<op>.cpp and cuda/<op>.cu each specialise `run` for that struct.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace oslo {
+
+enum class Backend { portable, avx2, avx512, cuda };
+
+struct Context {
+  Backend backend;
+  int threads;
+  int cuda_device;
+  void* stream;
+  // Uninitialised memory from torch's allocator, on the op's device, valid until the op returns.
+  // Call it from the op's own thread.
+  std::function<void*(size_t bytes)> scratch;
+};
+
+template <Backend kBackend, class Args>
+void run(const Args& args, const Context& context);
+
+#ifdef OSLO_ISA
+// Each file in cpu/ is compiled once for each instruction set. Its helpers therefore go in an
+// unnamed namespace, or in `inline namespace OSLO_ISA`.
+constexpr Backend kIsa = Backend::OSLO_ISA;
+#endif
+
+// Runs `work` with `device` as the current CUDA device.
+void on_cuda_device(int device, const std::function<void()>& work);
+
+// The convolution kernels of this build that the device can run.
+std::vector<std::string> cuda_conv_kernels(int device);
+
+}  // namespace oslo

@@ -1,0 +1,180 @@
+// The convolution as kernels see it: tiles of rows, with no knowledge of HEALPix.
+//
+// A pass computes, for each tile, each of its target planes q and each place (y, x) in the tile,
+//
+//   out[targets[tile, q, y, x]] = sum over source planes p and window places (wy, wx) in 3 x 3 of
+//       weight[:, :, taps[q][p][3 wy + wx]] @ x[sources[tile, p, y + wy, x + wx]]
+//
+// A source of -1 reads zero, a target of -1 is not written, and a tap of -1 is left out.
+// Stride 1 has one plane of each kind. Stride 2 has four source planes, the children of each output
+// pixel, and upsampling has four target planes. An input gradient is a pass with the weight
+// transposed, and then small passes that add what crosses the polar seams.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "common/tensor.h"
+
+namespace oslo {
+
+constexpr int kTileWidth = 8, kTileHeight = 32, kTilePixels = kTileWidth * kTileHeight;
+constexpr int kHaloWidth = kTileWidth + 2, kHaloHeight = kTileHeight + 2;
+constexpr int kHaloCells = kHaloWidth * kHaloHeight;
+constexpr int kWindow = 9;
+constexpr int kMaxPlanePairs = 32;
+
+struct Pass {
+  const int32_t* sources;  // (tiles, source_planes, kHaloHeight, kHaloWidth)
+  const int32_t* targets;  // (tiles, target_planes, kTileHeight, kTileWidth); no row stands twice
+  int tiles, source_planes, target_planes;
+  int8_t taps[kMaxPlanePairs][kWindow];
+
+  OSLO_HD const int32_t* halo(int tile, int plane) const {
+    return sources + (int64_t{tile} * source_planes + plane) * kHaloCells;
+  }
+  OSLO_HD const int32_t* outputs(int tile, int plane) const {
+    return targets + (int64_t{tile} * target_planes + plane) * kTilePixels;
+  }
+  OSLO_HD int tap(int target_plane, int source_plane, int place) const {
+    return taps[target_plane * source_planes + source_plane][place];
+  }
+};
+
+// (out_channels, in_channels, taps), with any strides. Its dtype is the signal's, or float32
+// beside a 16-bit signal, so that mixed-precision training needs no casts. A signal that is read
+// may have more channels than the weight: zeros, which pad its rows for the tensor-core kernels.
+struct Weight {
+  void* data;
+  Dtype dtype;
+  int out_channels, in_channels, taps;
+  int64_t out_stride, in_stride, tap_stride;
+
+  OSLO_HD int64_t offset(int out, int in, int tap) const {
+    return out * out_stride + in * in_stride + tap * tap_stride;
+  }
+};
+
+// Reads from a weight or bias that stands beside a signal of type T.
+template <class T>
+OSLO_HD Accumulator<T> load_parameter(const void* data, Dtype dtype, int64_t offset) {
+  if (sizeof(T) == 2 && dtype == Dtype::float32) return static_cast<const float*>(data)[offset];
+  return widen(static_cast<const T*>(data)[offset]);
+}
+
+template <class T>
+OSLO_HD void store_parameter(void* data, Dtype dtype, int64_t offset, Accumulator<T> value) {
+  if (sizeof(T) == 2 && dtype == Dtype::float32) {
+    static_cast<float*>(data)[offset] = float(value);
+  } else {
+    static_cast<T*>(data)[offset] = narrow<T>(value);
+  }
+}
+
+// One pass: out = relu(sum + bias + residual). `residual` may be `out` itself.
+struct ConvStep {
+  Rows x, residual, out;
+  Weight weight;
+  const void* bias;  // contiguous, of the weight's dtype, or null
+  bool relu;
+  Pass pass;
+};
+
+// Steps run in order and share one weight. The first writes every row; the others add to some.
+struct ConvArgs {
+  Dtype dtype;
+  std::vector<ConvStep> steps;
+  std::string kernel;
+};
+
+// grad_weight[:, :, tap] = the sum of grad_out[target] x[source]^T over what `pass` pairs through
+// that tap. Each tap stands in the pass exactly once.
+struct WeightGradStep {
+  Rows x, grad_out;
+  Weight grad_weight;
+  Pass pass;
+};
+
+struct WeightGradArgs {
+  Dtype dtype;
+  WeightGradStep step;
+  std::string kernel;
+};
+
+// Sources, targets, taps, and the number of rows that the sources and the targets index.
+using PassTables = std::tuple<Tensor, Tensor, std::string, int64_t, int64_t>;
+
+inline Weight weight_of(const Tensor& weight, const Rows& x, const Rows& out, Dtype dtype) {
+  const bool mixed = dtype != Dtype::float64 && weight.dtype == Dtype::float32;
+  require(weight.dtype == dtype || mixed, "the weight has the wrong dtype");
+  require(weight.rank == 3 && weight.shape[0] <= out.channels && weight.shape[1] <= x.channels &&
+              x.batch == out.batch,
+          "the weight, input and output do not match");
+  return {weight.data,          weight.dtype,      int(weight.shape[0]), int(weight.shape[1]),
+          int(weight.shape[2]), weight.strides[0], weight.strides[1],    weight.strides[2]};
+}
+
+inline Pass pass_of(const PassTables& tables, const Rows& x, const Rows& out, int weight_taps) {
+  const auto& [sources, targets, taps, source_rows, target_rows] = tables;
+  require(sources.has_shape({Tensor::kAny, Tensor::kAny, kHaloHeight, kHaloWidth}) &&
+              targets.has_shape({sources.shape[0], Tensor::kAny, kTileHeight, kTileWidth}) &&
+              sources.dtype == Dtype::int32 && targets.dtype == Dtype::int32 &&
+              sources.is_contiguous() && targets.is_contiguous(),
+          "a plan's tables are malformed");
+  require(x.rows == source_rows && out.rows == target_rows, "the plan is for another grid");
+  Pass pass{static_cast<const int32_t*>(sources.data),
+            static_cast<const int32_t*>(targets.data),
+            int(sources.shape[0]),
+            int(sources.shape[1]),
+            int(targets.shape[1]),
+            {}};
+  const size_t pairs = size_t(pass.source_planes) * pass.target_planes;
+  require(pairs <= kMaxPlanePairs && taps.size() == pairs * kWindow, "a plan's taps are malformed");
+  for (const char tap : taps) require(int8_t(tap) < weight_taps, "the weight has too few taps");
+  memcpy(pass.taps, taps.data(), taps.size());
+  return pass;
+}
+
+inline ConvArgs conv_args(Tensor x, Tensor weight, std::optional<Tensor> bias,
+                          std::optional<Tensor> residual, Tensor out,
+                          std::vector<PassTables> passes, bool relu, std::string kernel) {
+  ConvStep step{};
+  step.x = rows_of(x, x.dtype);
+  step.out = rows_of(out, x.dtype);
+  step.weight = weight_of(weight, step.x, step.out, x.dtype);
+  step.relu = relu;
+  require(step.weight.out_channels == step.out.channels, "the weight does not match the output");
+  require(!passes.empty() && (!relu || passes.size() == 1), "ReLU needs a plan of one pass");
+  if (bias) {
+    require(bias->has_shape({out.shape[1]}) && bias->is_contiguous() && bias->dtype == weight.dtype,
+            "the bias does not match the weight");
+    step.bias = bias->data;
+  }
+  if (residual) {
+    require(residual->has_shape({out.shape[0], out.shape[1], out.shape[2]}),
+            "the residual does not match the output");
+    step.residual = rows_of(*residual, x.dtype);
+  }
+  ConvArgs args{x.dtype, {}, kernel};
+  for (const PassTables& tables : passes) {
+    step.pass = pass_of(tables, step.x, step.out, step.weight.taps);
+    args.steps.push_back(step);
+    step.bias = nullptr;
+    step.residual = step.out;
+  }
+  return args;
+}
+
+inline WeightGradArgs weight_grad_args(Tensor x, Tensor grad_out, Tensor grad_weight,
+                                       PassTables pass, std::string kernel) {
+  WeightGradStep step{};
+  step.x = rows_of(x, x.dtype);
+  step.grad_out = rows_of(grad_out, x.dtype);
+  step.grad_weight = weight_of(grad_weight, step.x, step.grad_out, x.dtype);
+  step.pass = pass_of(pass, step.x, step.grad_out, step.grad_weight.taps);
+  return {x.dtype, step, kernel};
+}
+
+}  // namespace oslo

@@ -1,0 +1,38 @@
+"""Fast CNNs on the HEALPix sphere, and a denoiser for 360° photos and depth maps."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that the command line starts without torch.
+_NAMES = {
+    ".functional.hierarchy": ["reorder"],
+    ".geometry.grid": ["Grid"],
+    ".layers.conv": ["SphereConv2d", "SphereConvTranspose2d", "SphereSubpixelConv2d"],
+    ".layers.hierarchy": [
+        "SphereAvgPool2d",
+        "SphereMaxPool2d",
+        "SpherePixelShuffle",
+        "SpherePixelUnshuffle",
+        "SphereUpsample",
+    ],
+    ".models.drunet": ["SphereDRUNet"],
+    ".ops.kernel_choice": ["choose_conv_kernel", "conv_kernel"],
+    ".ops.tables": ["clear_plan_cache"],
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("functional", "reference"):
+        return import_module(f".{name}", __name__)
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_MODULES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "functional", "reference"]

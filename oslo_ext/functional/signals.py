@@ -1,0 +1,56 @@
+"""The argument checks that every function on spherical signals shares."""
+
+import torch
+from torch import Tensor
+
+from ..geometry.grid import Grid
+from ..ops.registry import FLOATING
+
+
+def batched(x: Tensor) -> Tensor:
+    """`x` as (batch, channels, pixels), checked."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"expected a torch.Tensor, not {type(x).__name__}: use torch.as_tensor")
+    if x.dim() not in (2, 3):
+        raise ValueError(
+            f"a spherical signal is (batch, channels, pixels) or (channels, pixels), "
+            f"not {tuple(x.shape)}"
+        )
+    if x.dtype not in FLOATING:
+        raise TypeError(f"a signal must be floating point, not {x.dtype}: convert it with .float()")
+    return x if x.dim() == 3 else x[None]
+
+
+def shaped_like(x: Tensor, out: Tensor) -> Tensor:
+    """Drops the batch dimension of `out` if `x` had none."""
+    return out if x.dim() == 3 else out[0]
+
+
+def grid_of(x: Tensor, grid: Grid | None) -> Grid:
+    """The grid that `x` lies on: the one given, checked, or else the whole NESTED sphere."""
+    if grid is None:
+        return Grid.whole(x.shape[-1])
+    if not isinstance(grid, Grid):
+        raise TypeError(f"grid must be an oslo_ext.Grid, not {type(grid).__name__}")
+    if x.shape[-1] != grid.npix:
+        raise ValueError(
+            f"the signal has {x.shape[-1]} pixels on its last dimension, but {grid} has {grid.npix}: "
+            "pass the grid that it lies on (after pooling or a stride, grid.coarser())"
+        )
+    return grid
+
+
+def upsampling_grids(x: Tensor, grid: Grid | None) -> tuple[Grid, Grid]:
+    """The grids of `x` and of the result. `grid` is the result's, or else that of `x`."""
+    if isinstance(grid, Grid) and grid.nside % 2 == 0 and grid.coarser().npix == x.shape[-1]:
+        return grid.coarser(), grid
+    coarse = grid_of(x, grid)
+    return coarse, coarse.finer()
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast would make of `x` in a convolution, or None where it is left alone."""
+    kind = x.device.type
+    if x.dtype == torch.float64 or kind not in ("cpu", "cuda"):
+        return None
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -1,0 +1,160 @@
+"""Builds the index tables that kernels follow. csrc/common/conv.h defines a pass."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .faces import Places, locate
+from .grid import Grid
+from .stencils import Stencil
+
+TILE_WIDTH, TILE_HEIGHT = 8, 32
+MAX_PLANE_PAIRS = 32
+_TILES_AT_ONCE = {"cpu": 512, "cuda": 65536}  # bounds the int64 temporaries
+
+
+class Pass(NamedTuple):
+    sources: Tensor  # int32 (tiles, source planes, TILE_HEIGHT + 2, TILE_WIDTH + 2)
+    targets: Tensor  # int32 (tiles, target planes, TILE_HEIGHT, TILE_WIDTH)
+    taps: np.ndarray  # int8 (target planes, source planes, 3, 3)
+
+
+def forward_plan(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> list[Pass]:
+    return [_tiled_pass(stencil, source, target, device, across_turns=True)]
+
+
+def adjoint_plan(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> list[Pass]:
+    """The passes that carry a signal on `target` back to `source`."""
+    inner = _tiled_pass(stencil.reversed(), target, source, device, across_turns=False)
+    return [inner, *_seam_passes(stencil, source, target, device)]
+
+
+def children_table(coarse: Grid, fine: Grid, device: torch.device) -> Tensor:
+    """int32 (coarse.npix, 4): the row of each child in `fine`, or -1."""
+    if fine.is_whole and fine.order == "nested":
+        return torch.arange(fine.npix, dtype=torch.int32, device=device).view(-1, 4)
+    face, x, y = (part.to(device)[:, None] for part in coarse.places())
+    child = torch.arange(4, device=device)
+    return fine.rows(face, 2 * x + child % 2, 2 * y + child // 2).int()
+
+
+def _tile_origins(grid: Grid, device: torch.device) -> Places:
+    across, down = -(-grid.nside // TILE_WIDTH), -(-grid.nside // TILE_HEIGHT)
+    if grid.is_whole:
+        tiles = torch.arange(12 * down * across, device=device)
+    else:
+        face, x, y = grid.places()
+        tiles = (face * down + y // TILE_HEIGHT) * across + x // TILE_WIDTH
+        tiles = tiles.unique_consecutive().unique().to(device)
+    face, x, y = tiles // (down * across), tiles % across, tiles // across % down
+    return face, x * TILE_WIDTH, y * TILE_HEIGHT
+
+
+def _rows_beyond(grid: Grid, face: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """`grid.rows` for coordinates that may leave the face, and whether the frame turns."""
+    (face, x, y), turned = locate(grid.nside, face, x, y)
+    return grid.rows(face.clamp(min=0), x, y).where(face >= 0, -1), turned
+
+
+def _window_rows(
+    grid: Grid, scale: int, child: int, origins: Places, halo: int, across_turns: bool
+) -> Tensor:
+    """The rows of one child of each pixel in these tiles and `halo` cells around them."""
+    face, x, y = (part[:, None, None] for part in origins)
+    x = x + torch.arange(-halo, TILE_WIDTH + halo, device=x.device)
+    y = y + torch.arange(-halo, TILE_HEIGHT + halo, device=x.device)[:, None]
+    x, y, last = x * scale + child % 2, y * scale + child // 2, grid.nside - 1
+    rows = grid.rows(face, x.clamp(0, last), y.clamp(0, last)).int()
+
+    off_x, off_y = (x < 0) | (x > last), (y < 0) | (y > last)
+    (edge,) = (off_x.any(2) | off_y.any(1))[:, 0].nonzero(as_tuple=True)
+    tile, row, column = (off_x[edge] | off_y[edge]).nonzero(as_tuple=True)
+    tile = edge[tile]
+    x, y = x[tile, 0, column], y[tile, row, 0]
+    beyond, turned = _rows_beyond(grid, face[tile, 0, 0], x, y)
+    wanted = (torch.maximum(x, y) <= last + halo * scale) & (~turned | across_turns)
+    rows[tile, row, column] = beyond.where(wanted, -1).int()
+    return rows
+
+
+def _tiled_pass(
+    stencil: Stencil, source: Grid, target: Grid, device: torch.device, across_turns: bool
+) -> Pass:
+    taps = np.full(
+        (stencil.target_scale**2, 1 + max(term.source for term in stencil.terms), 3, 3), -1, np.int8
+    )
+    # Cells that no tap reads are left out, which spares kernels their loads.
+    unread = torch.ones(taps.shape[1], TILE_HEIGHT + 2, TILE_WIDTH + 2, dtype=torch.bool)
+    for term in stencil.terms:
+        top, left = 1 + term.dy, 1 + term.dx
+        taps[term.target, term.source, top, left] = term.tap
+        unread[term.source, top : top + TILE_HEIGHT, left : left + TILE_WIDTH] = False
+
+    origins = _tile_origins(source if stencil.source_scale == 1 else target, device)
+    count, step = len(origins[0]), _TILES_AT_ONCE[device.type]
+    sources = torch.empty(count, *unread.shape, dtype=torch.int32, device=device)
+    targets = sources.new_empty(count, len(taps), TILE_HEIGHT, TILE_WIDTH)
+    for start in range(0, count, step):
+        some = slice(start, start + step)
+        tiles = (origins[0][some], origins[1][some], origins[2][some])
+        for child in range(sources.shape[1]):
+            rows = _window_rows(source, stencil.source_scale, child, tiles, 1, across_turns)
+            sources[some, child] = rows
+        for child in range(targets.shape[1]):
+            targets[some, child] = _window_rows(
+                target, stencil.target_scale, child, tiles, 0, False
+            )
+    if unread.any():
+        sources.masked_fill_(unread.to(device), -1)
+    return Pass(sources, targets, taps)
+
+
+def _turned_reads(stencil: Stencil, source: Grid, target: Grid) -> np.ndarray:
+    """(source row, tap, target row) of each read across a polar seam, sorted."""
+    nside = source.nside // stencil.source_scale
+    along, ends = torch.arange(nside), torch.tensor([0, nside - 1])[:, None]
+    border = torch.cat([ends * nside + along, along * nside + ends]).unique()
+    face, x, y = torch.arange(12)[:, None, None], border % nside, border // nside
+    to, of, dx, dy, tap = torch.tensor(stencil.terms).T[:, :, None]
+    scale = stencil.target_scale
+    written = target.rows(face, x * scale + to % 2, y * scale + to // 2).long()
+    scale = stencil.source_scale
+    read, turned = _rows_beyond(source, face, (x + dx) * scale + of % 2, (y + dy) * scale + of // 2)
+    kept = turned & (read >= 0) & (written >= 0)
+    reads = torch.stack([read[kept].long(), tap.expand_as(kept)[kept], written[kept]]).numpy()
+    return reads[:, np.lexsort(reads[::-1])]
+
+
+def _seam_passes(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> list[Pass]:
+    """Each plane holds one tap, at the window's centre. A pixel that several others read through
+    the same tap takes one plane for each of them, so that nothing needs atomics."""
+    read, tap, written = _turned_reads(stencil, source, target)
+    if len(read) == 0:
+        return []
+    pair = read * len(stencil.terms) + tap
+    repeat = np.arange(len(pair)) - np.searchsorted(pair, pair)
+    planes, plane = np.unique(repeat * len(stencil.terms) + tap, return_inverse=True)
+    rows, slot = np.unique(read, return_inverse=True)
+    table = np.full((1 + len(planes), len(rows)), -1, np.int32)
+    table[0], table[1 + plane, slot] = rows, written
+
+    passes = []
+    for start in range(0, len(planes), MAX_PLANE_PAIRS):
+        some = planes[start : start + MAX_PLANE_PAIRS]
+        part = table[[0, *range(1 + start, 1 + start + len(some))]]
+        part = part[:, (part[1:] >= 0).any(0)]
+        part = part[:, np.lexsort(part[1:] >= 0)]  # like pixels together: kernels skip empty runs
+        padding = -part.shape[1] % (TILE_HEIGHT * TILE_WIDTH)
+        part = np.pad(part, ((0, 0), (0, padding)), constant_values=-1)
+        tiles = (
+            torch.from_numpy(part).reshape(len(part), -1, TILE_HEIGHT, TILE_WIDTH).swapaxes(0, 1)
+        )
+        sources = torch.nn.functional.pad(tiles[:, 1:], (1, 1, 1, 1), value=-1)
+        taps = np.full((1, len(some), 3, 3), -1, np.int8)
+        taps[0, :, 1, 1] = some % len(stencil.terms)
+        passes.append(
+            Pass(sources.contiguous().to(device), tiles[:, :1].contiguous().to(device), taps)
+        )
+    return passes

@@ -1,0 +1,64 @@
+"""A set of pixels in a given order, with a lookup whose size follows the set and not the sphere."""
+
+import hashlib
+import weakref
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .faces import Places, pixel_places
+
+_BLOCK = 32
+
+
+class Subset:
+    """Equal sets share one object, which ops find by its `key` while any Grid holds it."""
+
+    _alive: "weakref.WeakValueDictionary[str, Subset]" = weakref.WeakValueDictionary()
+
+    def __init__(self, key: str, nside: int, order: str, pixels: Tensor) -> None:
+        self.key, self.nside, self.order, self.pixels = key, nside, order, pixels
+        self.relatives: dict[str, Subset] = {}
+
+    @classmethod
+    def of(cls, nside: int, order: str, pixels: Tensor) -> "Subset":
+        key = f"{order}:{nside}:{hashlib.sha256(pixels.numpy().data).hexdigest()[:32]}"
+        return cls._alive.setdefault(key, cls(key, nside, order, pixels))
+
+    @classmethod
+    def named(cls, key: str) -> "Subset":
+        subset = cls._alive.get(key)
+        if subset is None:
+            raise LookupError(
+                "a compiled or exported program uses a Grid of some pixels that no longer exists: "
+                "build the same Grid, and keep it while the program runs"
+            )
+        return subset
+
+    def places(self) -> Places:
+        return pixel_places(self.nside, self.order, self.pixels)
+
+    def _address(self, face: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        across = -(-self.nside // _BLOCK)
+        block = (face * across + y // _BLOCK) * across + x // _BLOCK
+        return block, y % _BLOCK * _BLOCK + x % _BLOCK
+
+    @cached_property
+    def _lookup(self) -> tuple[Tensor, Tensor]:
+        """Where each block's rows start, and the rows. Empty blocks share the first, all -1."""
+        block, within = self._address(*self.places())
+        used = block.new_zeros(12 * (-(-self.nside // _BLOCK)) ** 2)
+        used[block] = 1
+        starts = used.cumsum(0) * used * _BLOCK**2
+        rows = block.new_full((int(starts.max()) + _BLOCK**2,), -1, dtype=torch.int32)
+        rows[starts[block] + within] = torch.arange(len(block), dtype=torch.int32, device="cpu")
+        return starts, rows
+
+    def rows(self, face: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        starts, rows = (table.to(x.device) for table in self._lookup)
+        block, within = self._address(face, x, y)
+        return rows.take(starts.take(block) + within)
+
+    def has_repeats(self) -> bool:
+        return int((self._lookup[1] >= 0).sum()) < len(self.pixels)

@@ -1,0 +1,20 @@
+"""What all spherical layers share."""
+
+from torch import nn
+
+from ..geometry.grid import Grid
+
+
+class SphereLayer(nn.Module):
+    """The grid of a call is the one passed to `forward`, else the one given here, which serves in
+    nn.Sequential, else the whole sphere in NESTED order."""
+
+    def __init__(self, *, grid: Grid | None = None) -> None:
+        super().__init__()
+        self.grid = grid
+
+    def _grid(self, passed: Grid | None) -> Grid | None:
+        return self.grid if passed is None else passed
+
+    def extra_repr(self) -> str:
+        return "" if self.grid is None else f"grid={self.grid}"

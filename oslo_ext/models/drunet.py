@@ -1,0 +1,123 @@
+"""SphereDRUNet (Fermanian, Maugey and Guillemot, ISMAR 2023)."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ..functional.signals import batched, grid_of, shaped_like
+from ..geometry.grid import Grid
+from ..layers.conv import SphereConv2d, SphereConvTranspose2d, SphereSubpixelConv2d
+from .stored import StoredModel
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = SphereConv2d(width, width, bias=False)
+        self.second = SphereConv2d(width, width, bias=False)
+
+    def forward(self, x: Tensor, grid: Grid) -> Tensor:
+        return self.second(self.first(x, grid, relu=True), grid, residual=x)
+
+
+class Stage(nn.ModuleList):
+    def __init__(self, width: int, blocks: int) -> None:
+        super().__init__(ResidualBlock(width) for _ in range(blocks))
+
+    def forward(self, x: Tensor, grid: Grid) -> Tensor:
+        for block in self:
+            x = block(x, grid)
+        return x
+
+
+class SphereDRUNet(StoredModel):
+    """A bias-free residual U-Net that is told the noise level. The defaults are the paper's.
+
+    Args:
+        channels: of the signal; the noise map is one more input.
+        widths: channels at each scale, finest first.
+        blocks: residual blocks in each stage: one number, or one for each scale.
+        scale_kernel: 3 changes scale with 9-tap convolutions, strided on the way down and with a
+            pixel-shuffle on the way up. 2 uses the planar DRUNet's cheaper 2x2 convolutions.
+    """
+
+    stored_as = "sphere_drunet"
+
+    def __init__(
+        self,
+        channels: int = 3,
+        widths: Sequence[int] = (64, 128, 256, 512),
+        blocks: int | Sequence[int] = 4,
+        scale_kernel: int = 3,
+    ) -> None:
+        super().__init__()
+        blocks = [blocks] * len(widths) if isinstance(blocks, int) else list(blocks)
+        if not widths or len(blocks) != len(widths) or min(blocks) < 0:
+            raise ValueError(f"give one count of blocks for each of the widths {widths}: {blocks}")
+        if scale_kernel not in (2, 3):
+            raise ValueError(f"scale_kernel must be 2 or 3, not {scale_kernel}")
+        self.channels = channels
+        self.config = {
+            "channels": channels,
+            "widths": list(widths),
+            "blocks": blocks,
+            "scale_kernel": scale_kernel,
+        }
+        steps = list(pairwise(widths))
+        upsampling = SphereSubpixelConv2d if scale_kernel == 3 else SphereConvTranspose2d
+        self.head = SphereConv2d(channels + 1, widths[0], bias=False)
+        self.encoders = nn.ModuleList(map(Stage, widths[:-1], blocks))
+        self.downs = nn.ModuleList(
+            SphereConv2d(fine, coarse, scale_kernel, stride=2, bias=False) for fine, coarse in steps
+        )
+        self.body = Stage(widths[-1], blocks[-1])
+        self.ups = nn.ModuleList(
+            upsampling(coarse, fine, scale_kernel, bias=False) for fine, coarse in steps
+        )
+        self.decoders = nn.ModuleList(map(Stage, widths[:-1], blocks))
+        self.tail = SphereConv2d(widths[0], channels, bias=False)
+
+    def forward(self, x: Tensor, sigma: float | Tensor, grid: Grid | None = None) -> Tensor:
+        """Denoises (batch, channels, pixels). `sigma`, in the units of `x`, is a number, one for
+        each sample, or a map (batch, 1, pixels)."""
+        signal = batched(x)
+        if signal.shape[1] != self.channels:
+            raise ValueError(
+                f"this network takes {self.channels} channels, but the signal {tuple(x.shape)} has "
+                f"{signal.shape[1]}. Signals are (batch, channels, pixels)"
+            )
+        grids = [grid_of(signal, grid)]
+        if grids[0].nside % 2 ** len(self.downs):
+            raise ValueError(
+                f"this network needs an nside that is a multiple of {2 ** len(self.downs)}, "
+                f"not {grids[0].nside}"
+            )
+        features = torch.cat([signal.mT, _noise_map(sigma, signal).mT], 2).mT
+        skips = [self.head(features, grids[0])]
+        for encoder, down in zip(self.encoders, self.downs, strict=True):
+            skips.append(down(encoder(skips[-1], grids[-1]), grids[-1]))
+            grids.append(grids[-1].coarser())
+        features = self.body(skips[-1], grids.pop())
+        for up, decoder in zip(self.ups[::-1], self.decoders[::-1], strict=True):
+            features = up(features + skips.pop(), grids[-1])
+            features = decoder(features, grids.pop())
+        return shaped_like(x, self.tail(features + skips.pop(), grid))
+
+
+def _noise_map(sigma: float | Tensor, signal: Tensor) -> Tensor:
+    batch, _, npix = signal.shape
+    if not isinstance(sigma, Tensor):
+        return signal.new_full((1, 1, 1), sigma).expand(batch, 1, npix)
+    if sigma.shape == (batch,):
+        sigma = sigma[:, None, None]
+    elif sigma.dim() == 2:
+        sigma = sigma[:, None]
+    sizes = (1,) * (3 - sigma.dim()) + tuple(sigma.shape)
+    if len(sizes) != 3 or sizes[0] not in (1, batch) or sizes[1] != 1 or sizes[2] not in (1, npix):
+        raise ValueError(
+            f"sigma must be a number, ({batch},) for each sample or ({batch}, 1, {npix}) for each "
+            f"pixel, not {tuple(sigma.shape)}"
+        )
+    return sigma.to(signal).expand(batch, 1, npix)

@@ -1,0 +1,55 @@
+"""Weight files: safetensors, with the model's class, arguments and a format version inside."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from ..atomic import atomic_path
+
+FORMAT_VERSION = 1
+_SHIPPED = Path(__file__).parents[1] / "weights"
+
+
+class StoredModel(nn.Module):
+    """A model that `type(self)(**self.config)` builds again."""
+
+    config: dict[str, Any]
+    stored_as: ClassVar[str]  # names the model inside its files, and the shipped file
+
+    def save(self, path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
+        """Writes a weight file, whole or not at all. `dtype=torch.float16` halves its size."""
+        tensors = {
+            name: tensor.to("cpu", dtype).contiguous() for name, tensor in self.state_dict().items()
+        }
+        header = {"format_version": FORMAT_VERSION, "model": self.stored_as, "config": self.config}
+        with atomic_path(path) as partial:
+            partial.write_bytes(safetensors.torch.save(tensors, {"oslo_ext": json.dumps(header)}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """The model in a file that `save` wrote: on the CPU, in float32, in evaluation mode."""
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                header = json.loads((file.metadata() or {})["oslo_ext"])
+                tensors = {name: file.get_tensor(name).float() for name in list(file.keys())}
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise ValueError(f"{path} is not a whole oslo_ext weight file ({error})") from error
+        if header["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"{path} was written by a later oslo_ext: upgrade to read it")
+        if header["model"] != cls.stored_as:
+            raise ValueError(f"{path} holds {header['model']} weights, not {cls.stored_as} weights")
+        with torch.device("meta"):
+            model = cls(**header["config"])
+        model.load_state_dict(tensors, assign=True)
+        return model.eval()
+
+    @classmethod
+    def pretrained(cls) -> Self:
+        """The trained model that ships in the package."""
+        return cls.load(_SHIPPED / f"{cls.stored_as}.safetensors")

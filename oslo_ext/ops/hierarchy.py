@@ -1,0 +1,64 @@
+"""Ops between four children and their parent: pooling and pixel-shuffle, with their adjoints."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..geometry.grid import Grid
+from ..geometry.plans import children_table
+from . import native, tables
+from .layout import empty_signal, pixel_major
+from .registry import Op, define_op, keep_grids, run
+
+
+def _output(x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, up: bool) -> Tensor:
+    channels = x.shape[1]
+    if mode == "shuffle":
+        channels = channels // 4 if up else channels * 4
+    return empty_signal(x, channels, Grid.from_key(fine if up else coarse).npix)
+
+
+def _kernel(x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, up: bool) -> Tensor:
+    def build() -> tuple[Any, list[Tensor]]:
+        children = Grid.from_key(fine)
+        table = children_table(Grid.from_key(coarse), children, x.device)
+        return (table, children.npix), [table]
+
+    out = _output(x, guide, mode, coarse, fine, up)
+    if out.numel():
+        x = pixel_major(x)
+        table, rows = tables.cached(("children", coarse, fine), x.device, build)
+        guide = None if guide is None else pixel_major(guide)
+        native.launch("hierarchy", *((x, out) if up else (out, x)), guide, table, rows, mode, up)
+    return out
+
+
+_hierarchy = define_op("hierarchy", _kernel, _output)
+
+
+class Hierarchy(Op):
+    """Children to parent, or with `up` the adjoint of that, by one of these modes:
+
+    sum, mean  over the children present
+    max        the child at which `guide`, or without one `x` itself, is largest
+    shuffle    child j of channel c is the parent's channel 4c + j
+    """
+
+    @staticmethod
+    def forward(
+        x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, up: bool
+    ) -> Tensor:
+        return _hierarchy(x, guide, mode, coarse, fine, up)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, guide, ctx.mode, ctx.coarse, ctx.fine, ctx.up = inputs
+        keep_grids(ctx, ctx.coarse, ctx.fine)
+        ctx.save_for_backward(x if ctx.mode == "max" and guide is None else guide)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (guide,) = ctx.saved_tensors
+        guide = None if guide is None else guide.detach()
+        grad_x = run(Hierarchy, grad, guide, ctx.mode, ctx.coarse, ctx.fine, not ctx.up)
+        return grad_x, None, None, None, None, None

@@ -1,0 +1,30 @@
+"""Pixel-major memory, the layout that kernels read and write."""
+
+import torch
+from torch import Tensor
+
+
+def empty_signal(like: Tensor, channels: int, npix: int) -> Tensor:
+    shape = (like.shape[0], channels, npix)
+    return like.new_empty_strided(shape, (channels * npix, 1, channels))
+
+
+def pixel_major(x: Tensor) -> Tensor:
+    """`x` with each pixel's channels adjacent: itself if they already are."""
+    if x.stride(1) == 1 or x.shape[1] == 1:
+        return x
+    return empty_signal(x, x.shape[1], x.shape[2]).copy_(x)
+
+
+def aligned_rows(x: Tensor) -> Tensor:
+    """`x` pixel-major, with zero channels added until every row is whole 16-byte pieces."""
+    piece = 16 // x.element_size()
+    batch, channels, npix = x.shape
+    steps = (channels, x.stride(2), x.stride(0) if batch > 1 else 0)
+    if x.stride(1) == 1 and x.data_ptr() % 16 == 0 and not any(step % piece for step in steps):
+        return x
+    padded = empty_signal(x, channels + -channels % piece, npix)
+    if channels % piece:
+        torch.zero_(padded)
+    padded[:, :channels] = x
+    return padded

@@ -1,0 +1,85 @@
+"""The compiled module, and the one way into its kernels."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+
+def _load() -> ModuleType:
+    # In a checkout the source folder shadows the installed package, so look in that one too.
+    folders = [Path(__file__).parents[1], *(Path(entry, "oslo_ext") for entry in sys.path)]
+    spec = importlib.machinery.PathFinder.find_spec("oslo_ext._C", [*map(str, folders)])
+    if spec is None or spec.loader is None:
+        raise ImportError(
+            "oslo_ext's kernels are not built for this Python: run `pip install .` in the checkout"
+        )
+    loaded = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    return loaded
+
+
+module = _load()
+
+
+def instruction_sets() -> list[str]:
+    """The builds of the CPU kernels that this machine can run, widest first."""
+    return [name for name in module.backends if name != "cuda"]
+
+
+def _usable(name: str) -> str:
+    if name not in instruction_sets():
+        raise ValueError(f"this CPU cannot run {name!r} kernels: use one of {instruction_sets()}")
+    return name
+
+
+cpu_backend = _usable(os.environ.get("OSLO_EXT_ISA") or instruction_sets()[0])
+
+
+@contextmanager
+def instruction_set(name: str) -> Iterator[None]:
+    """Runs the CPU kernels built for one of `instruction_sets()`, in every thread."""
+    global cpu_backend
+    previous, cpu_backend = cpu_backend, _usable(name)
+    try:
+        yield
+    finally:
+        cpu_backend = previous
+
+
+def backend(device: torch.device) -> str:
+    """The name of the back end that serves `device`."""
+    if device.type == "cpu":
+        return cpu_backend
+    if device.type != "cuda":
+        raise RuntimeError(f"oslo_ext has CPU and CUDA kernels: move the tensor off {device}")
+    if "cuda" not in module.backends:
+        raise RuntimeError(
+            "oslo_ext was built without CUDA. Install the CUDA toolkit, so that nvcc is on PATH, "
+            "and run `OSLO_EXT_CUDA=1 pip install --force-reinstall --no-deps .` in the checkout"
+        )
+    return "cuda"
+
+
+def launch(op: str, first: torch.Tensor, *rest: Any) -> None:
+    """Runs an op of bindings.cpp on `first`'s device, with torch's stream or thread count."""
+    device = first.device
+    code = module.backends[backend(device)]
+    index = first.get_device()
+    getattr(module, op)(
+        code,
+        torch.get_num_threads(),
+        index,
+        torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0,
+        lambda size: to_dlpack(torch.empty(size, dtype=torch.uint8, device=device)),
+        to_dlpack(first),
+        *[to_dlpack(item) if isinstance(item, torch.Tensor) else item for item in rest],
+    )

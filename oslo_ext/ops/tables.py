@@ -1,0 +1,71 @@
+"""A bounded cache of the index tables that kernels read, for each device."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_BYTES = 2 << 30
+MAX_ENTRIES = 1024
+
+# Returns the value to cache, and the tensors in it.
+Builder = Callable[[], tuple[Any, list[Tensor]]]
+
+
+@dataclass
+class _Entry:
+    value: Any
+    tensors: list[Tensor]
+    streams: set[int] = field(default_factory=set)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+
+_entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+_captured: dict[int, _Entry] = {}  # a CUDA graph may replay at any time, so these are never freed
+_lock = threading.RLock()
+
+
+def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
+    """The value for `key` on `device`, safe to use on the current stream."""
+    on_gpu = device.type == "cuda"
+    capturing = on_gpu and torch.cuda.is_current_stream_capturing()
+    with _lock:
+        entry = _entries.get((key, device))
+        if entry is not None:
+            _entries.move_to_end((key, device))
+        elif capturing:
+            raise RuntimeError("run the network once before capturing it, so that its plans exist")
+        else:
+            with torch.device("cpu"):  # whatever default device the program has set
+                entry = _entries[key, device] = _Entry(*build())
+            if on_gpu:
+                torch.cuda.current_stream(device).synchronize()  # other streams may read it next
+            _evict()
+    if capturing:
+        _captured[id(entry)] = entry
+    elif (
+        on_gpu and (stream := torch._C._cuda_getCurrentRawStream(device.index)) not in entry.streams
+    ):
+        for tensor in entry.tensors:
+            tensor.record_stream(torch.cuda.current_stream(device))
+        entry.streams.add(stream)
+    return entry.value
+
+
+def _evict() -> None:
+    total = sum(entry.nbytes for entry in _entries.values())
+    while len(_entries) > 1 and (total > MAX_BYTES or len(_entries) > MAX_ENTRIES):
+        total -= _entries.popitem(last=False)[1].nbytes
+
+
+def clear_plan_cache() -> None:
+    """Frees the cached tile plans. They are built again when next needed."""
+    with _lock:
+        _entries.clear()

@@ -1,0 +1,20 @@
+"""Each op in plain torch, straight from healpy's neighbours. Slow, and shares no table with the
+kernels, so that in float64 it can judge them."""
+
+from .conv import sphere_conv2d
+from .hierarchy import (
+    sphere_avg_pool2d,
+    sphere_max_pool2d,
+    sphere_pixel_shuffle,
+    sphere_pixel_unshuffle,
+    sphere_upsample,
+)
+
+__all__ = [
+    "sphere_avg_pool2d",
+    "sphere_conv2d",
+    "sphere_max_pool2d",
+    "sphere_pixel_shuffle",
+    "sphere_pixel_unshuffle",
+    "sphere_upsample",
+]

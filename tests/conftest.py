@@ -1,0 +1,86 @@
+"""A test that takes `device` runs on every back end: each CPU build, and CUDA if there is a GPU.
+
+With --emulator MODULE it runs the CUDA kernels' source on the host instead; test_emulator.py builds
+that module and starts such a run.
+"""
+
+import importlib.util
+from functools import partial
+
+import pytest
+import torch
+
+from oslo_ext.ops import kernel_choice, native
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulator", help="the emulated CUDA module, to run in place of the real one")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_to_emulate: left out of runs under the emulator")
+    if path := config.getoption("--emulator"):
+        spec = importlib.util.spec_from_file_location("emulated._C", path)
+        native.module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(native.module)
+        native.cpu_backend = "cuda"
+        kernel_choice.cuda_kernels = lambda device: list(kernel_choice.CUDA_KERNELS)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.config.getoption("--emulator"):
+        backends = ["emulated"]
+        kernels = [f"emulated-{name}" for name in kernel_choice.CUDA_KERNELS]
+    else:
+        backends = [*native.instruction_sets(), "cuda"]
+        kernels = [
+            f"{backend}-{name}"
+            for backend in backends
+            for name in (
+                kernel_choice.CUDA_KERNELS if backend == "cuda" else ["direct", "winograd"]
+            )
+        ]
+    parametrize = partial(metafunc.parametrize, indirect=True)
+    if "device" in metafunc.fixturenames:
+        parametrize("device", backends)
+    if "conv_device" in metafunc.fixturenames:
+        parametrize("conv_device", kernels)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--emulator"):
+        items[:] = [
+            item
+            for item in items
+            if {"device", "conv_device"} & set(item.fixturenames)
+            and not item.get_closest_marker("slow_to_emulate")
+        ]
+
+
+def enter_backend(name, monkeypatch):
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
+    if name in native.instruction_sets():
+        monkeypatch.setattr(native, "cpu_backend", name)
+    return torch.device("cuda" if name == "cuda" else "cpu")
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    return enter_backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def conv_device(request, monkeypatch):
+    """As `device`, and once for each of the back end's convolution kernels."""
+    backend, kernel = request.param.split("-")
+    device = enter_backend(backend, monkeypatch)
+    if backend == "cuda" and kernel not in kernel_choice.cuda_kernels(device):
+        pytest.skip(f"this GPU cannot run the {kernel} kernel")
+    with kernel_choice.conv_kernel(kernel):
+        yield device
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
