@@ -1,0 +1,40 @@
+"""Times rivals side by side."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def _milliseconds(work: Callable[[], object], calls: int, device: torch.device) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) * 1e3 / calls
+
+
+def race(
+    rivals: dict[str, Callable[[], object]],
+    device: torch.device | str,
+    rounds: int = 5,
+    burst_ms: float = 20,
+) -> dict[str, float]:
+    """Each rival's median wall time for a call, in ms, after a warm-up.
+
+    Rivals take turns, so that they meet the same clock speed and neighbours. A turn is as many calls
+    as fill about `burst_ms`, or one.
+    """
+    device = torch.device(device)
+    calls = {}
+    for name, work in rivals.items():
+        work()
+        calls[name] = max(1, int(burst_ms / _milliseconds(work, 1, device)))
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, work in rivals.items():
+            times[name].append(_milliseconds(work, calls[name], device))
+    return {name: statistics.median(values) for name, values in times.items()}
