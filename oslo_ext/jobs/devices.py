@@ -1,0 +1,29 @@
+"""Where a job runs."""
+
+import os
+
+import torch
+
+from ..ops import native
+
+
+def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """The device named, checked. With no name: a GPU if there is one that this build can use.
+
+    Under torchrun, a GPU with no index is that of the process's local rank.
+    """
+    if name is None:
+        name = "cuda" if "cuda" in native.module.backends and torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"{name!r} is not a device: use cpu, cuda or cuda:N") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    native.backend(device)
+    count, index = torch.cuda.device_count(), device.index
+    if count == 0 or (index or 0) >= count:
+        raise ValueError(f"there is no device {device}: torch sees {count} GPUs. Use cpu")
+    if index is None:
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % count
+    return torch.device("cuda", index)

@@ -1,0 +1,61 @@
+"""Checkpoints: safetensors with a format version, written whole or not at all."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from ..atomic import atomic_path
+
+FORMAT_VERSION = 1
+_KEY = "oslo_ext_checkpoint"
+
+
+def save_checkpoint(
+    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, notes: dict[str, Any]
+) -> None:
+    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    for name, parameter in model.named_parameters():
+        for part, tensor in optimizer.state.get(parameter, {}).items():
+            tensors[f"optimizer/{name}/{part}"] = tensor
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    header = json.dumps({"format_version": FORMAT_VERSION, **notes})
+    with atomic_path(path) as partial:
+        partial.write_bytes(safetensors.torch.save(tensors, {_KEY: header}))
+
+
+def load_checkpoint(
+    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """Restores the model and the optimiser, and returns the notes. Their "settings" must match."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            notes = json.loads((file.metadata() or {})[_KEY])
+            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise ValueError(f"{path} is not a whole oslo_ext checkpoint ({error})") from error
+    if notes["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"{path} was written by a later oslo_ext: upgrade to read it")
+    wanted, saved = json.loads(json.dumps(settings)), notes["settings"]
+    if changed := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:
+        raise ValueError(
+            f"{path} belongs to a run with other settings ({', '.join(changed)}): repeat them to "
+            "resume it, or train into another folder"
+        )
+
+    def under(prefix: str) -> dict[str, torch.Tensor]:
+        return {
+            name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)
+        }
+
+    model.load_state_dict(under("model/"))
+    for name, parameter in model.named_parameters():
+        if state := under(f"optimizer/{name}/"):
+            optimizer.state[parameter] = {
+                part: tensor.to(parameter.device, copy=True) for part, tensor in state.items()
+            }
+    return notes

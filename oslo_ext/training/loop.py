@@ -1,0 +1,143 @@
+"""The one training loop."""
+
+import csv
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from tqdm import tqdm
+
+from ..atomic import atomic_path
+from .checkpoint import load_checkpoint, save_checkpoint
+from .recipe import Recipe
+from .step import Loss, Step
+
+CHECKPOINT_NAME, LOG_NAME = "checkpoint.safetensors", "log.csv"
+_STEPS_BETWEEN_WAITS = {"cpu": 1, "cuda": 50}  # reading the loss or the clock waits for the GPU
+
+Row = dict[str, float]
+
+
+def train(
+    model: nn.Module,
+    batches: Callable[[int], Sequence[Tensor]],
+    loss: Loss,
+    recipe: Recipe,
+    folder: str | os.PathLike[str],
+    device: torch.device,
+    *,
+    validate: Callable[[Any], Mapping[str, float]] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> list[Row]:
+    """Trains `model` in place on `device`, and returns the rows of the log.
+
+    A checkpoint in `folder` is resumed. Under torchrun every process draws the same batch and takes
+    its share of it; only the one for which `is_leader()` holds writes files.
+
+    Args:
+        batches: gives a step's tensors, on `device`, with samples on dimension 0 and the same
+            shapes every time. Resuming is exact if they depend on the step's number alone.
+        loss: `loss(model, *batch)`, a mean over samples. To be captured in a CUDA graph, it must
+            not wait for the GPU, copy from the host or branch on values.
+        validate: `validate(model)` gives named figures for the log.
+        settings: whatever else defines the run, as JSON values. A checkpoint must match them.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = {**asdict(recipe), **(settings or {})}
+    del settings["report_seconds"], settings["cuda_graph"]
+    with _processes(device):
+        update = Step(model.to(device).train(), loss, recipe, device)
+        log: list[Row] = []
+        if (folder / CHECKPOINT_NAME).exists():
+            notes = load_checkpoint(folder / CHECKPOINT_NAME, model, update.optimizer, settings)
+            log = notes["log"]
+        step, seconds = (int(log[-1]["step"]), log[-1]["seconds"]) if log else (0, 0.0)
+        start = time.monotonic() - seconds
+        bar = tqdm(
+            total=1.0,
+            initial=recipe.progress(step, seconds),
+            bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
+            disable=None if progress and is_leader() else True,
+        )
+        with bar:
+            while recipe.progress(step, seconds) < 1:
+                first, due = step, seconds + recipe.report_seconds
+                total = torch.zeros((), device=device)
+                while recipe.progress(step, seconds) < 1 and (step == first or seconds < due):
+                    rate = recipe.rate(step, seconds)
+                    total += update([_share(tensor) for tensor in batches(step)], rate)
+                    step += 1
+                    if step % _STEPS_BETWEEN_WAITS[device.type] == 0 or step == recipe.steps:
+                        mean = _mean_of_processes(total) / (step - first)
+                        seconds = _mean_of_processes(total.new_tensor(time.monotonic() - start))
+                        bar.set_postfix_str(f"step {step}, loss {mean:.5f}", refresh=False)
+                        bar.update(recipe.progress(step, seconds) - bar.n)
+                log.append({"step": step, "seconds": seconds, "rate": rate, "loss": mean})
+                if is_leader():
+                    log[-1].update(_validated(model, validate))
+                    notes = {"settings": settings, "log": log}
+                    save_checkpoint(folder / CHECKPOINT_NAME, model, update.optimizer, notes)
+                    _write_log(folder / LOG_NAME, log)
+                    if progress:
+                        bar.write(", ".join(f"{name} {x:.6g}" for name, x in log[-1].items()))
+    model.eval()
+    return log
+
+
+def is_leader() -> bool:
+    """Whether this process is the only one, or torchrun's first."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def _processes(device: torch.device) -> Iterator[None]:
+    """Makes `device` current, and joins the other processes if torchrun started several."""
+    joins = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed.is_initialized()
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        if joins:
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        try:
+            yield
+        finally:
+            if joins:
+                distributed.destroy_process_group()
+
+
+def _share(tensor: Tensor) -> Tensor:
+    if not distributed.is_initialized():
+        return tensor
+    count = distributed.get_world_size()
+    if len(tensor) % count:
+        raise ValueError(f"a batch of {len(tensor)} cannot be shared among {count} processes")
+    return tensor.chunk(count)[distributed.get_rank()]
+
+
+def _mean_of_processes(value: Tensor) -> float:
+    if distributed.is_initialized():
+        value = value / distributed.get_world_size()
+        distributed.all_reduce(value)
+    return value.item()
+
+
+def _validated(model: nn.Module, validate: Callable[[Any], Mapping[str, float]] | None) -> Row:
+    if validate is None:
+        return {}
+    with torch.no_grad():
+        figures = {name: float(value) for name, value in validate(model.eval()).items()}
+    model.train()
+    return figures
+
+
+def _write_log(path: Path, log: list[Row]) -> None:
+    with atomic_path(path) as partial, partial.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(log[-1]))
+        writer.writeheader()
+        writer.writerows(log)
