@@ -1,0 +1,84 @@
+"""OpenEXR, an optional extra. Its attributes and other channels are kept."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..raster import Format, Raster, check_size
+
+_LOSSLESS = ("NO", "RLE", "ZIPS", "ZIP", "PIZ")
+_STORAGE = {"channels", "compression", "tiles", "type", "lineOrder", "chunkCount"}
+_USUAL = {"dataWindow", "displayWindow", "pixelAspectRatio"}
+
+
+class _Rest(NamedTuple):
+    header: dict[str, Any]
+    names: list[str]  # of the channels that make the picture
+    alpha_name: str
+    others: dict[str, np.ndarray]
+
+
+def library() -> ModuleType:
+    try:
+        import OpenEXR
+    except ImportError as error:
+        raise ImportError("OpenEXR files need the exr extra: run `pip install OpenEXR`") from error
+    return OpenEXR
+
+
+def _picture_channels(names: list[str]) -> list[str]:
+    layers = {name.removesuffix("R") for name in names if name == "R" or name.endswith(".R")}
+    if "" in layers or len(layers) == 1:
+        colours = [min(layers) + colour for colour in "RGB"]
+        if set(colours) <= set(names):
+            return colours
+    if len(grey := [name for name in names if name != "A"]) == 1:
+        return grey
+    raise ValueError(f"its channels are {', '.join(names)}: it needs R, G and B, or a single one")
+
+
+def _read(path: Path) -> Raster:
+    exr = library()
+    parts = exr.File(str(path), header_only=True).parts
+    if len(parts) > 1:
+        raise ValueError(f"it holds {len(parts)} images: save them as separate files")
+    low, high = (corner.astype(int) for corner in parts[0].header["dataWindow"])
+    check_size(*(high - low + 1))
+    file = exr.File(str(path), separate_channels=True)
+    if not file.parts:
+        raise OSError("its pixels cannot be decoded")
+    channels = {name: channel.pixels for name, channel in file.channels().items()}
+    names = _picture_channels(list(channels))
+    planes = [channels.pop(name) for name in names]
+    alpha_name = names[0].removesuffix("R") + "A" if len(names) == 3 else "A"
+    alpha = channels.pop(alpha_name, None)
+
+    header = {key: value for key, value in file.header().items() if key not in _STORAGE}
+    described = [key for key in header if key not in _USUAL and not key.startswith("screenWindow")]
+    compression = file.header()["compression"]
+    if compression.name.removesuffix("_COMPRESSION") in _LOSSLESS:
+        header["compression"] = compression
+    return Raster(
+        np.dstack(planes) if len(planes) == 3 else planes[0],
+        alpha,
+        native=_Rest(header, names, alpha_name, channels),
+        native_names=[f"the channel {name}" for name in channels]
+        + ["the OpenEXR attributes"] * bool(described),
+    )
+
+
+def _write(raster: Raster, path: Path) -> None:
+    exr = library()
+    planes = np.moveaxis(np.atleast_3d(raster.pixels), 2, 0)
+    rest = raster.native or _Rest({}, list("RGB" if len(planes) == 3 else "Y"), "A", {})
+    channels = rest.others | dict(zip(rest.names, planes, strict=True))
+    if raster.alpha is not None:
+        channels[rest.alpha_name] = raster.alpha
+    header = {"compression": exr.ZIP_COMPRESSION, "type": exr.scanlineimage} | rest.header
+    packed = {name: np.ascontiguousarray(plane) for name, plane in channels.items()}
+    exr.File(header, packed).write(str(path))
+
+
+EXR = Format("OpenEXR", (".exr",), rb"v/1\x01", _read, _write, ("float16", "float32"), alpha=True)

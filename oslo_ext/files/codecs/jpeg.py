@@ -1,0 +1,88 @@
+"""JPEG, through Pillow."""
+
+import io
+import struct
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from ..raster import Format, Raster, check_size
+
+_QUALITY = 95
+_END_OF_IMAGE = b"\xff\xd9"
+# Segments that the encoder writes afresh, then those that are false of a file written anew.
+_REWRITTEN = (b"JFIF\0", b"Adobe", b"Exif\0", b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0")
+_POINTERS = (b"MPF\0", b"urn:iso:std:iso:ts:21496")
+_SIGNATURE_SEGMENT = "APP11"
+
+
+def _segment(name: str, body: bytes) -> bytes:
+    marker = 0xFFFE if name == "COM" else 0xFFE0 + int(name.removeprefix("APP"))
+    return struct.pack(">HH", marker, len(body) + 2) + body
+
+
+def _read(path: Path) -> Raster:
+    data = path.read_bytes()
+    stream = io.BytesIO(data)
+    image = JpegImageFile(stream)
+    check_size(*image.size)
+    if image.mode not in ("L", "RGB"):
+        raise ValueError(f"it is a {image.mode} JPEG: convert it to RGB first")
+    # libjpeg would take the zeros that pad an unfinished download for picture.
+    end = data.find(_END_OF_IMAGE, stream.tell())
+    if end < 0:
+        raise EOFError("the picture has no end")
+
+    kept, lost = [], []
+    for name, body in image.applist:
+        if name == _SIGNATURE_SEGMENT:
+            lost = ["the content credentials or other APP11 data"]
+        elif name == "COM" or not body.startswith(_REWRITTEN + _POINTERS):
+            kept.append((name, body))
+    if trailer := data[end + 2 :].strip(b"\0\xff\r\n"):
+        gain_map = any(mark in trailer for mark in (b"hdr-gain-map", b"HDRGainMap", _POINTERS[1]))
+        other = f"{len(trailer):,} bytes after the picture (a preview, a video or a maker's data)"
+        lost.append("the HDR gain map" if gain_map else other)
+
+    options = {"extra": b"".join(_segment(*segment) for segment in kept), "comment": b""}
+    if "dpi" in image.info and image.info.get("jfif_unit"):
+        options["dpi"] = image.info["dpi"]
+    return Raster(
+        np.asarray(image),
+        exif=image.info.get("exif", b"").removeprefix(b"Exif\0\0"),
+        xmp=image.info.get("xmp", b""),
+        icc=image.info.get("icc_profile") or b"",
+        native=options,
+        native_names=[f"the JPEG's {name} data" for name in dict(kept)],
+        lost=lost,
+    )
+
+
+def _write(raster: Raster, path: Path) -> None:
+    encoded = io.BytesIO()
+    Image.fromarray(raster.pixels).save(
+        encoded,
+        "JPEG",
+        quality=_QUALITY,
+        subsampling="4:4:4",
+        exif=raster.exif and b"Exif\0\0" + raster.exif,
+        xmp=raster.xmp,
+        icc_profile=raster.icc,
+        **(raster.native or {}),
+    )
+    path.write_bytes(encoded.getbuffer())
+
+
+JPEG = Format(
+    "JPEG",
+    (".jpg", ".jpeg", ".jpe", ".jfif"),
+    rb"\xff\xd8\xff",
+    _read,
+    _write,
+    ("uint8",),
+    exact=False,
+    metadata_bytes=65504,
+    max_side=65500,
+)

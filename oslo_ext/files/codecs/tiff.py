@@ -1,0 +1,110 @@
+"""TIFF: tifffile codes the pixels, and Pillow the tags, since it can write EXIF's directories."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import tifffile
+from PIL import Image
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+from ..raster import Format, Raster, check_size, split_alpha
+
+_XMP, _ICC, _DESCRIPTION, _LAYERS, _SUBDIRECTORIES = 700, 34675, 270, 37724, 330
+# The tags that say how the pixels are stored, or where.
+_STORAGE = {254, 255, 256, 257, 258, 259, 262, 263, 266, 273, 277, 278, 279, 280, 281, 284, 317}
+_STORAGE |= {320, 322, 323, 324, 325, 330, 338, 339, 340, 341, 347, 513, 514, 529, 530, 531, 532}
+
+
+def _channels(page: tifffile.TiffPage) -> np.ndarray:
+    decoded_to_rgb = page.photometric == PHOTOMETRIC.YCBCR and page.compression == 7  # JPEG
+    colours = {PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.PALETTE: 1, PHOTOMETRIC.RGB: 3}.get(
+        PHOTOMETRIC.RGB if decoded_to_rgb else PHOTOMETRIC(page.photometric)
+    )
+    if colours is None:
+        raise ValueError(
+            f"it is a {PHOTOMETRIC(page.photometric).name} TIFF: save it as RGB or grey"
+        )
+    if page.samplesperpixel > colours + 1 or page.imagedepth > 1:
+        raise ValueError("it has more channels than grey or RGB with alpha: save those alone")
+    channels = page.asarray()
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        palette = np.asarray(page.colormap).T
+        return (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)[channels]
+    if page.bitspersample != 8 * channels.itemsize:
+        raise ValueError(f"it is a {page.bitspersample}-bit TIFF: save it with 8, 16 or 32 bits")
+    return np.moveaxis(channels, 0, -1) if page.axes.startswith("S") else channels
+
+
+def _read(path: Path) -> Raster:
+    with tifffile.TiffFile(path) as tiff, path.open("rb") as file:
+        page = tiff.pages.first
+        check_size(page.imagewidth, page.imagelength)
+        if any(
+            not (other.aspage().is_reduced or other.aspage().is_mask) for other in tiff.pages[1:]
+        ):
+            raise ValueError(f"it holds {len(tiff.pages)} images: save them as separate files")
+        if max(np.add(page.dataoffsets, page.databytecounts)) > tiff.filehandle.size:
+            raise EOFError("the pixels run past the end of the file")
+        channels = _channels(page)
+
+        tags = Image.Exif()
+        tags.bigtiff, tags.endian = tiff.is_bigtiff, tiff.byteorder
+        tags.load_from_fp(file, page.offset)
+        tags.bigtiff = False
+        lost = ["the layers"] * (_LAYERS in tags)
+        lost += ["the thumbnails or masks"] * (len(tiff.pages) > 1 or _SUBDIRECTORIES in tags)
+        xmp, icc = (page.tags.valueof(code, b"") for code in (_XMP, _ICC))
+        for code in (
+            _STORAGE | {_XMP, _ICC, _LAYERS} | ({_DESCRIPTION} if page.is_shaped else set())
+        ):
+            tags.pop(code, None)
+        return Raster(
+            *split_alpha(channels),
+            exif=tags.tobytes().removeprefix(b"Exif\0\0") if tags else b"",
+            xmp=xmp.encode() if isinstance(xmp, str) else bytes(xmp),
+            icc=bytes(icc),
+            native=page.extrasamples,
+            lost=lost,
+        )
+
+
+def _write(raster: Raster, path: Path) -> None:
+    plain = io.BytesIO()
+    tifffile.imwrite(
+        plain,
+        raster.interleaved(),
+        photometric="rgb" if raster.pixels.ndim == 3 else "minisblack",
+        extrasamples=None if raster.alpha is None else raster.native or [EXTRASAMPLE.UNASSALPHA],
+        compression="adobe_deflate",
+        predictor=raster.pixels.dtype.kind != "f",
+        byteorder=">" if raster.exif.startswith(b"MM") else "<",
+        bigtiff=False,
+        metadata=None,
+        software=False,
+    )
+    stored, tags = Image.Exif(), Image.Exif()
+    plain.seek(0)
+    stored.load_from_fp(plain)
+    tags.load(raster.exif)
+    tags.endian = stored.endian
+    for code in _STORAGE:
+        tags.pop(code, None)
+    tags.update({code: value for code, value in stored.items() if code not in tags})
+    tags.update({code: value for code, value in [(_XMP, raster.xmp), (_ICC, raster.icc)] if value})
+    # Pillow moves the strips' offsets past the tags, which is where the plain file goes.
+    with path.open("wb") as file:
+        file.write(tags.tobytes().removeprefix(b"Exif\0\0"))
+        file.write(plain.getbuffer())
+
+
+TIFF = Format(
+    "TIFF",
+    (".tif", ".tiff"),
+    rb"II[*+]\0|MM\0[*+]",
+    _read,
+    _write,
+    ("int8", "int16", "int32", "uint32", "uint8", "uint16", "float16", "float32", "float64"),
+    alpha=True,
+    metadata_bytes=2**31,
+)

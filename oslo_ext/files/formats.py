@@ -1,0 +1,72 @@
+"""The image formats: which one a file is in, and which one a name asks for."""
+
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .codecs.exr import EXR
+from .codecs.jpeg import JPEG
+from .codecs.netpbm import PFM, PNM
+from .codecs.npy import NPY
+from .codecs.png import PNG
+from .codecs.radiance import RADIANCE
+from .codecs.tiff import TIFF
+from .codecs.webp import WEBP
+from .raster import Format, Raster
+
+FORMATS = (JPEG, PNG, TIFF, WEBP, RADIANCE, EXR, PNM, PFM, NPY)
+_BY_SUFFIX = {suffix: format for format in FORMATS for suffix in format.suffixes}
+SUFFIXES = tuple(_BY_SUFFIX)
+
+# What the libraries raise for bytes that make no sense.
+_DECODING_ERRORS = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    IndexError,
+    struct.error,
+    zlib.error,
+)
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turns a decoder's failure into a ValueError that names the file and the cause."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    except _DECODING_ERRORS as error:
+        if getattr(error, "errno", None):
+            raise
+        raise ValueError(
+            f"{path}: the {kind} file is truncated or damaged ({error}): copy or export it again"
+        ) from error
+
+
+def read_raster(path: Path) -> tuple[Raster, Format]:
+    """The image in a file, whose format is told by its content, whatever its name."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    for format in FORMATS:
+        if re.match(format.signature, start, re.DOTALL):
+            with reading(path, format.name):
+                raster = format.read(path)
+                if raster.pixels.dtype.name not in format.dtypes:
+                    raise ValueError(f"its values are {raster.pixels.dtype}: save them as float32")
+                return raster, format
+    if not start:
+        raise ValueError(f"{path}: the file is empty")
+    names = ", ".join(format.name for format in FORMATS)
+    raise ValueError(f"{path}: it is not an image in a known format: convert it to one of {names}")
+
+
+def format_named_by(path: Path) -> Format:
+    """The format that an output's extension asks for."""
+    if (suffix := path.suffix.lower()) not in _BY_SUFFIX:
+        raise ValueError(f"{path}: give the output one of the extensions {' '.join(SUFFIXES)}")
+    return _BY_SUFFIX[suffix]

@@ -1,0 +1,66 @@
+"""An image as a file stores it, and the description of a file format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MAX_PIXELS = 16384 * 8192
+
+
+@dataclass(frozen=True)
+class Raster:
+    """Pixels in the file's own type and orientation, with everything else that it holds."""
+
+    pixels: np.ndarray  # (H, W) or (H, W, 3) RGB
+    alpha: np.ndarray | None = None
+    white: int | None = None  # the largest value allowed, where the file states one
+    exif: bytes = b""  # from the TIFF header on
+    xmp: bytes = b""
+    icc: bytes = b""
+    native: Any = None  # what only the same format can take back; its codec gives it meaning
+    native_names: list[str] = field(default_factory=list)  # those things, as users know them
+    lost: list[str] = field(default_factory=list)  # what no output will hold
+
+    def interleaved(self) -> np.ndarray:
+        """The pixels with alpha, if any, as their last channel."""
+        if self.alpha is None:
+            return np.ascontiguousarray(self.pixels)
+        return np.dstack([self.pixels, self.alpha])
+
+
+@dataclass(frozen=True)
+class Format:
+    """A file format, and what it can hold."""
+
+    name: str
+    suffixes: tuple[str, ...]
+    signature: bytes  # a regular expression for the file's first bytes
+    read: Callable[[Path], Raster]
+    write: Callable[[Raster, Path], None]
+    dtypes: tuple[str, ...]  # the widest integer type, and the widest float type, come last
+    exact: bool = True  # whether every value is stored as it is
+    alpha: bool = False
+    metadata_bytes: int = 0  # the room for each of EXIF and XMP; a format with none has no ICC
+    max_side: int = MAX_PIXELS
+
+
+def check_size(width: int, height: int) -> None:
+    """Refuses an image by its header, before any of it is decoded."""
+    if width < 1 or height < 1:
+        raise ValueError(f"the image is empty ({width}x{height})")
+    if width * height > MAX_PIXELS:
+        raise ValueError(
+            f"{width}x{height} is past the limit of {MAX_PIXELS:,} pixels (16384x8192): "
+            "reduce the image first"
+        )
+
+
+def split_alpha(channels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Grey or RGB pixels, and alpha if there is any, from one to four interleaved channels."""
+    channels = np.atleast_3d(channels)
+    count = channels.shape[2]
+    pixels = channels[..., 0] if count < 3 else channels[..., :3]
+    return pixels, channels[..., -1] if count in (2, 4) else None
