@@ -1,0 +1,111 @@
+// The direct weight gradient, for every stencil and dtype. The rows that a group of pixels reads
+// are copied side by side. A register tile is kTileRows of those inputs by one slab of output
+// channels, summed over the group's pixels.
+#include "cpu/conv_partial_sums.h"
+#include "cpu/conv_pixels.h"
+
+namespace oslo {
+inline namespace OSLO_ISA {
+namespace {
+
+constexpr int kGroupPatches = 8, kGroupPixels = kGroupPatches * kPatchPixels;
+
+// Adds inputs^T grads to `sums`, whose row for (term, input channel) is (tap, input channel).
+template <class A>
+__attribute__((noinline)) void add_products(const std::vector<Stencil::Term>& terms, int ins,
+                                            const A* inputs, int64_t stride, const A* grads,
+                                            int pixels, int columns, A* sums) {
+  const int total = terms.size() * ins;
+  for (int first = 0, term = 0, in = 0; first < total; first += kTileRows) {
+    visit_width<A>(columns, [&](auto vectors) OSLO_INLINE_LAMBDA {
+      RegisterTile<A, vectors> tile;
+      tile.clear();
+      tile.multiply([&](int r, int64_t k) { return inputs[k * stride + first + r]; }, grads,
+                    pixels);
+      OSLO_UNROLLED
+      for (int r = 0; r < kTileRows; ++r) {
+        if (first + r >= total) break;
+        A* const row = sums + (int64_t{terms[term].tap} * ins + in) * kSlab<A>;
+        for (int v = 0; v < vectors; ++v) {
+          store(row + v * kLanes<A>, load(row + v * kLanes<A>) + tile.sums[r][v]);
+        }
+        if (++in == ins) in = 0, ++term;
+      }
+    });
+  }
+}
+
+template <class T>
+void copy_inputs(const std::vector<Stencil::Term>& terms, PixelList& pixels, const int32_t* targets,
+                 int ins, Accumulator<T>* inputs, int64_t stride) {
+  for (int n = 0; n < pixels.size(); ++n) {
+    Accumulator<T>* to = inputs + n * stride;
+    for (const Stencil::Term& term : terms) {
+      const void* const row = targets[n] < 0 ? pixels.zeros() : pixels.sources(term.read)[n];
+      convert(to, static_cast<const T*>(row), ins);
+      to += ins;
+    }
+    for (int i = 0; i < kTileRows; i += kLanes<T>) store(to + i, Vector<T>{});
+  }
+}
+
+template <class T>
+void copy_grads(const Rows& grad, const PixelList& pixels, const int32_t* targets, int channel,
+                int columns, Accumulator<T>* grads) {
+  for (int column = 0; column < columns; column += kLanes<T>) {
+    const int count = std::min(kLanes<T>, columns - column);
+    for (int n = 0; n < pixels.size(); ++n) {
+      const T* const row = grad.row<T>(pixels.sample(n), std::max(targets[n], 0));
+      store(grads + n * kSlab<T> + column,
+            targets[n] < 0 ? Vector<T>{} : load(row + channel + column, count));
+    }
+  }
+}
+
+template <class T>
+void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
+                 const Context& context) {
+  using A = Accumulator<T>;
+  const Weight& w = step.grad_weight;
+  const Stencil stencil(step.pass);
+  const int ins = w.in_channels;
+  const double work =
+      double(patches.size()) * kPatchPixels * w.taps * ins * round_up(w.out_channels, kLanes<A>);
+  const int threads = useful_threads(context, work);
+  const PartialSums<A> sums(w, patches.size(), threads, context);
+  size_t most_terms = 0;
+  for (const auto& terms : stencil.terms) most_terms = std::max(most_terms, terms.size());
+  // An odd number of cache lines, so that a column does not crowd into a few cache sets.
+  constexpr int kLine = kCacheLine / sizeof(A);
+  const int64_t stride = (ceil_div(most_terms * ins + kLine, kLine) | 1) * kLine;
+  const Buffers<A> buffers(context, threads, kGroupPixels * (kSlab<A> + stride));
+  sums.compute([&](int part, Range range, Range share) {
+    A* const grads = buffers[omp_get_thread_num()];
+    A* const inputs = grads + kGroupPixels * kSlab<A>;
+    PixelList pixels(step.pass, stencil, step.x, dtype, kGroupPatches);
+    for (int64_t first = range.begin; first < range.end; first += kGroupPatches) {
+      pixels.fill(patches, {first, std::min(first + kGroupPatches, range.end)});
+      for (int q = 0; q < step.pass.target_planes; ++q) {
+        copy_inputs<T>(stencil.terms[q], pixels, pixels.targets(q), ins, inputs, stride);
+        for (int slab = share.begin; slab < share.end; ++slab) {
+          const int channel = slab * kSlab<A>;
+          const int columns = std::min(kSlab<A>, w.out_channels - channel);
+          copy_grads<T>(step.grad_out, pixels, pixels.targets(q), channel, columns, grads);
+          add_products(stencil.terms[q], ins, inputs, stride, grads, pixels.size(), columns,
+                       sums.slab(part, slab));
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void direct_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
+                        const Context& context) {
+  visit_floating(
+      dtype, [&](auto element) { weight_grad<decltype(element)>(step, dtype, patches, context); });
+}
+
+}  // namespace OSLO_ISA
+}  // namespace oslo

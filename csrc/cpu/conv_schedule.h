@@ -1,0 +1,63 @@
+// How threads share a layer: its patches are cut into groups, and its output channels into slabs.
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+
+#include "cpu/memory.h"
+
+namespace oslo {
+inline namespace OSLO_ISA {
+
+struct Range {
+  int64_t begin, end;
+
+  int size() const { return int(end - begin); }
+};
+
+// One of `parts` nearly equal parts of [0, total). All but the last end on a multiple of `step`.
+inline Range part_of(int64_t total, int64_t part, int64_t parts, int step = 1) {
+  const int64_t steps = ceil_div(total, step);
+  return {steps * part / parts * step, std::min(steps * (part + 1) / parts * step, total)};
+}
+
+// Waking a thread costs about as much as this many multiplications.
+inline int useful_threads(const Context& context, double multiplications) {
+  return int(std::clamp(multiplications / 1e5, 1.0, double(context.threads)));
+}
+
+// A task is one group of patches and one share of the slabs. Slabs are only shared out where there
+// are fewer groups than threads.
+struct Schedule {
+  int64_t patches, groups;
+  int slabs, shares, threads, step;
+
+  // Groups hold a multiple of `step` patches, up to `most` rounded up to one.
+  Schedule(int64_t patches, int most, int step, int slabs, int threads)
+      : patches(patches),
+        groups(ceil_div(patches, round_up(most, step))),
+        slabs(slabs),
+        shares(int(std::clamp<int64_t>(threads / groups, 1, slabs))),
+        threads(threads),
+        step(step) {
+    groups = std::min(round_up(groups, threads / shares), ceil_div(patches, step));
+  }
+
+  int largest_group() const { return int(ceil_div(ceil_div(patches, step), groups)) * step; }
+  Range group(int64_t index) const {
+    return index < groups ? part_of(patches, index, groups, step) : Range{patches, patches};
+  }
+
+  // Calls task(group index, slabs) for each task. All threads of a parallel region call this.
+  template <class Task>
+  void share_out(Task&& task) const {
+    // Long runs keep threads on different pages; several runs each even out a slow thread.
+    const int64_t tasks = groups * shares, run = ceil_div(tasks, 32 * threads);
+#pragma omp for schedule(dynamic, run) nowait
+    for (int64_t n = 0; n < tasks; ++n) task(n % groups, part_of(slabs, n / groups, shares));
+  }
+};
+
+}  // namespace OSLO_ISA
+}  // namespace oslo

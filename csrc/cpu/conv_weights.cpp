@@ -1,0 +1,82 @@
+// Weights move through square blocks, transposed in registers: kLanes outputs by kLanes elements
+// that are adjacent in torch's layout. A weight with other strides gets blocks of one element.
+#include "cpu/conv_weights.h"
+
+namespace oslo {
+inline namespace OSLO_ISA {
+namespace {
+
+// Calls move(first element, outputs, elements, the offset of each element's vector in the slab).
+template <class T, class Move>
+void for_each_block(const Weight& w, int slab, Range ins, Move&& move) {
+  constexpr int kSide = kLanes<T>;
+  const bool taps_adjacent = w.tap_stride == 1 || w.taps == 1;
+  const int total = ins.size() * w.taps;
+  const int run = !taps_adjacent ? 1 : w.in_stride == w.taps ? total : w.taps;
+  for (int column = 0; column < kSlab<T>; column += kSide) {
+    const int out = slab * kSlab<T> + column, outs = std::clamp(w.out_channels - out, 0, kSide);
+    for (int done = 0, in = 0, tap = 0; done < total;) {
+      T* const first = static_cast<T*>(w.data) + (outs ? w.offset(out, ins.begin + in, tap) : 0);
+      const int count = std::min(kSide, run - done % run);
+      int64_t offsets[kSide];
+      for (int i = 0; i < count; ++i) {
+        offsets[i] = (int64_t{tap} * ins.size() + in) * kSlab<T> + column;
+        if (++tap == w.taps) tap = 0, ++in;
+      }
+      move(first, outs, count, offsets);
+      done += count;
+    }
+  }
+}
+
+template <class A, class Function>
+void visit_stored_type(Dtype dtype, Function&& function) {
+  visit_floating(dtype, [&](auto element) {
+    if constexpr (std::is_same_v<Accumulator<decltype(element)>, A>) function(element);
+  });
+}
+
+}  // namespace
+
+template <class A>
+void pack_weights(const Weight& weight, int slab, Range ins, A* packed) {
+  visit_stored_type<A>(weight.dtype, [&](auto element) {
+    using T = decltype(element);
+    const int64_t stride = weight.out_stride;
+    for_each_block<T>(weight, slab, ins, [&](const T* first, int outs, int count, int64_t* at) {
+      Vector<A> block[kLanes<A>];
+      OSLO_UNROLLED
+      for (int o = 0; o < kLanes<A>; ++o) {
+        block[o] = o < outs ? load(first + o * stride, count) : Vector<A>{};
+      }
+      interleave(block);
+      OSLO_UNROLLED
+      for (int i = 0; i < kLanes<A>; ++i) {
+        if (i < count) store(packed + at[i], block[i]);
+      }
+    });
+  });
+}
+
+template <class A>
+void unpack_weights(const Weight& weight, int slab, Range ins, const A* packed) {
+  visit_stored_type<A>(weight.dtype, [&](auto element) {
+    using T = decltype(element);
+    const int64_t stride = weight.out_stride;
+    for_each_block<T>(weight, slab, ins, [&](T* first, int outs, int count, int64_t* at) {
+      Vector<A> block[kLanes<A>];
+      OSLO_UNROLLED
+      for (int i = 0; i < kLanes<A>; ++i) block[i] = i < count ? load(packed + at[i]) : Vector<A>{};
+      interleave(block);
+      for (int o = 0; o < outs; ++o) store(first + o * stride, block[o], count);
+    });
+  });
+}
+
+template void pack_weights(const Weight&, int, Range, float*);
+template void pack_weights(const Weight&, int, Range, double*);
+template void unpack_weights(const Weight&, int, Range, const float*);
+template void unpack_weights(const Weight&, int, Range, const double*);
+
+}  // namespace OSLO_ISA
+}  // namespace oslo

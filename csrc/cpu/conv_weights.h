@@ -1,0 +1,21 @@
+// Moves weights between torch's layout and slabs, in which output channels are adjacent.
+#pragma once
+
+#include "common/conv.h"
+#include "cpu/conv_gemm.h"
+#include "cpu/conv_schedule.h"
+
+namespace oslo {
+inline namespace OSLO_ISA {
+
+// A weight's part for the inputs `ins` and the outputs of one slab, as (taps, ins, kSlab<A>).
+// Outputs that the weight lacks are zero. A is float, or double for a float64 weight.
+template <class A>
+void pack_weights(const Weight& weight, int slab, Range ins, A* packed);
+
+// The reverse.
+template <class A>
+void unpack_weights(const Weight& weight, int slab, Range ins, const A* packed);
+
+}  // namespace OSLO_ISA
+}  // namespace oslo
