@@ -1,6 +1,9 @@
 """What the commands say, one line at a time."""
 
+import logging
 import sys
+import warnings
+from typing import TextIO
 
 
 def describe(error: BaseException) -> str:
@@ -14,4 +17,28 @@ def describe(error: BaseException) -> str:
 
 
 def report_error(message: str) -> None:
-    print(f"oslo-ext: error: {message}", file=sys.stderr)
+    _write(f"oslo-ext: error: {message}", sys.stderr)
+
+
+def warn(message: str) -> None:
+    _write(f"oslo-ext: warning: {message}", sys.stderr)
+
+
+def say(message: str) -> None:
+    _write(message, sys.stdout)
+
+
+def _write(line: str, stream: TextIO) -> None:
+    """Above any progress bar, and safe for a file name that the terminal cannot encode."""
+    from tqdm import tqdm
+
+    encoding = stream.encoding or "utf-8"
+    tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), stream)
+    stream.flush()
+
+
+def quiet_libraries() -> None:
+    """Decoders remark on harmless oddities of real files; what matters they raise."""
+    for name in ("tifffile", "imagecodecs"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module=r"PIL\.|astropy\.")

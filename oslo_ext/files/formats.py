@@ -1,8 +1,6 @@
 """The image formats: which one a file is in, and which one a name asks for."""
 
 import re
-import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,22 +13,11 @@ from .codecs.png import PNG
 from .codecs.radiance import RADIANCE
 from .codecs.tiff import TIFF
 from .codecs.webp import WEBP
-from .raster import Format, Raster
+from .raster import Format, Raster, UnusableFile
 
 FORMATS = (JPEG, PNG, TIFF, WEBP, RADIANCE, EXR, PNM, PFM, NPY)
 _BY_SUFFIX = {suffix: format for format in FORMATS for suffix in format.suffixes}
 SUFFIXES = tuple(_BY_SUFFIX)
-
-# What the libraries raise for bytes that make no sense.
-_DECODING_ERRORS = (
-    OSError,
-    EOFError,
-    RuntimeError,
-    SyntaxError,
-    IndexError,
-    struct.error,
-    zlib.error,
-)
 
 
 @contextmanager
@@ -38,10 +25,10 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     """Turns a decoder's failure into a ValueError that names the file and the cause."""
     try:
         yield
-    except ValueError as error:
+    except UnusableFile as error:
         raise ValueError(f"{path}: {error}") from error
-    except _DECODING_ERRORS as error:
-        if getattr(error, "errno", None):
+    except Exception as error:  # bytes that make no sense raise all sorts in the libraries
+        if isinstance(error, ImportError | MemoryError) or getattr(error, "errno", None):
             raise
         raise ValueError(
             f"{path}: the {kind} file is truncated or damaged ({error}): copy or export it again"
@@ -57,7 +44,9 @@ def read_raster(path: Path) -> tuple[Raster, Format]:
             with reading(path, format.name):
                 raster = format.read(path)
                 if raster.pixels.dtype.name not in format.dtypes:
-                    raise ValueError(f"its values are {raster.pixels.dtype}: save them as float32")
+                    raise UnusableFile(
+                        f"its values are {raster.pixels.dtype}: save them as float32"
+                    )
                 return raster, format
     if not start:
         raise ValueError(f"{path}: the file is empty")

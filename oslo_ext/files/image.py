@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,7 @@ class ImageFile:
         raster, format = read_raster(Path(path))
         return cls(Path(path), format, raster, _orientation(raster.exif))
 
-    @property
+    @cached_property
     def pixels(self) -> np.ndarray:
         """(H, W) or (H, W, 3) RGB, upright, in the file's own type, without alpha."""
         return np.ascontiguousarray(_turned(self.stored.pixels, self.orientation))

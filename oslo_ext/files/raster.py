@@ -10,6 +10,10 @@ import numpy as np
 MAX_PIXELS = 16384 * 8192
 
 
+class UnusableFile(ValueError):
+    """The file is sound, but holds something that cannot be denoised."""
+
+
 @dataclass(frozen=True)
 class Raster:
     """Pixels in the file's own type and orientation, with everything else that it holds."""
@@ -50,9 +54,9 @@ class Format:
 def check_size(width: int, height: int) -> None:
     """Refuses an image by its header, before any of it is decoded."""
     if width < 1 or height < 1:
-        raise ValueError(f"the image is empty ({width}x{height})")
+        raise UnusableFile(f"the image is empty ({width}x{height})")
     if width * height > MAX_PIXELS:
-        raise ValueError(
+        raise UnusableFile(
             f"{width}x{height} is past the limit of {MAX_PIXELS:,} pixels (16384x8192): "
             "reduce the image first"
         )

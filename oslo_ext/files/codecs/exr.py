@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..raster import Format, Raster, check_size
+from ..raster import Format, Raster, UnusableFile, check_size
 
 _LOSSLESS = ("NO", "RLE", "ZIPS", "ZIP", "PIZ")
 _STORAGE = {"channels", "compression", "tiles", "type", "lineOrder", "chunkCount"}
@@ -36,14 +36,14 @@ def _picture_channels(names: list[str]) -> list[str]:
             return colours
     if len(grey := [name for name in names if name != "A"]) == 1:
         return grey
-    raise ValueError(f"its channels are {', '.join(names)}: it needs R, G and B, or a single one")
+    raise UnusableFile(f"its channels are {', '.join(names)}: it needs R, G and B, or a single one")
 
 
 def _read(path: Path) -> Raster:
     exr = library()
     parts = exr.File(str(path), header_only=True).parts
     if len(parts) > 1:
-        raise ValueError(f"it holds {len(parts)} images: save them as separate files")
+        raise UnusableFile(f"it holds {len(parts)} images: save them as separate files")
     low, high = (corner.astype(int) for corner in parts[0].header["dataWindow"])
     check_size(*(high - low + 1))
     file = exr.File(str(path), separate_channels=True)

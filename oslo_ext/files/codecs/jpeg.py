@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from ..raster import Format, Raster, check_size
+from ..raster import Format, Raster, UnusableFile, check_size
 
 _QUALITY = 95
 _END_OF_IMAGE = b"\xff\xd9"
@@ -29,7 +29,7 @@ def _read(path: Path) -> Raster:
     image = JpegImageFile(stream)
     check_size(*image.size)
     if image.mode not in ("L", "RGB"):
-        raise ValueError(f"it is a {image.mode} JPEG: convert it to RGB first")
+        raise UnusableFile(f"it is a {image.mode} JPEG: convert it to RGB first")
     # libjpeg would take the zeros that pad an unfinished download for picture.
     end = data.find(_END_OF_IMAGE, stream.tell())
     if end < 0:

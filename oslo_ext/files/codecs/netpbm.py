@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..raster import Format, Raster, check_size
+from ..raster import Format, Raster, UnusableFile, check_size
 
 _COMMENT = rb"#[^\r\n]*+"
 _FIELD = rb"(?:\s|" + _COMMENT + rb")++([^\s#]++)"
@@ -29,7 +29,7 @@ def _binary(data: bytes, start: int, shape: tuple[int, ...], dtype: np.dtype) ->
     if len(data) - start < size:
         raise EOFError(f"{len(data) - start} bytes of values, not {size}")
     if data[start + size :].strip():
-        raise ValueError("it holds more values than its header says")
+        raise UnusableFile("it holds more values than its header says")
     stored = np.frombuffer(data, dtype, size // dtype.itemsize, start)
     return stored.reshape(shape).astype(dtype.newbyteorder("="))
 
@@ -52,7 +52,7 @@ def _read_integers(path: Path) -> Raster:
         if pixels.size != np.prod(shape):
             raise EOFError(f"{pixels.size} values, not {np.prod(shape)}")
     if pixels.max() > int(last):
-        raise ValueError(f"it has values above {int(last)}, the largest that its header allows")
+        raise UnusableFile(f"it has values above {int(last)}, the largest that its header allows")
     comments = re.findall(_COMMENT, data[:start])
     return Raster(
         pixels.reshape(shape).astype(dtype.newbyteorder("="), copy=False),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..raster import Format, Raster, check_size, split_alpha
+from ..raster import Format, Raster, UnusableFile, check_size, split_alpha
 from .tiff import TIFF
 
 
@@ -13,7 +13,7 @@ def _read(path: Path) -> Raster:
     # A batch or channel axis of length one, as networks leave around a depth map.
     image = stored.squeeze() if stored.ndim > 2 and stored.squeeze().ndim == 2 else stored
     if image.ndim != 2 and (image.ndim != 3 or image.shape[2] not in (1, 3, 4)):
-        raise ValueError(f"its shape is {stored.shape}: an image is (H, W) or (H, W, 3)")
+        raise UnusableFile(f"its shape is {stored.shape}: an image is (H, W) or (H, W, 3)")
     check_size(image.shape[1], image.shape[0])
     channels = np.array(image, image.dtype.newbyteorder("="), order="C")
     return Raster(*split_alpha(channels), native=stored.shape)

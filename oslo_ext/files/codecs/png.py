@@ -8,7 +8,7 @@ from pathlib import Path
 import imagecodecs
 from PIL.PngImagePlugin import putchunk
 
-from ..raster import Format, Raster, check_size, split_alpha
+from ..raster import Format, Raster, UnusableFile, check_size, split_alpha
 
 _HEADER_END = 33  # the signature and the IHDR chunk
 _XMP_KEY = b"XML:com.adobe.xmp\0"
@@ -41,7 +41,7 @@ def _read(path: Path) -> Raster:
     kept, lost = [], []
     for kind, body in _chunks(data):
         if kind == b"acTL":
-            raise ValueError("it is an animation: save its frames as separate files")
+            raise UnusableFile("it is an animation: save its frames as separate files")
         if kind == b"eXIf":
             exif = body.removeprefix(b"Exif\0\0")
         elif kind == b"iCCP":

@@ -6,7 +6,7 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 
-from ..raster import Format, Raster, check_size
+from ..raster import Format, Raster, UnusableFile, check_size
 
 _PLAIN_HEADER = b"#?RADIANCE\nFORMAT=32-bit_rle_rgbe"
 
@@ -18,12 +18,12 @@ def _sized(header: bytes, height: int, width: int) -> bytes:
 def _read(path: Path) -> Raster:
     header, _, rest = path.read_bytes().partition(b"\n\n")
     if b"FORMAT=32-bit_rle_xyze" in header:
-        raise ValueError("it holds XYZ colours: convert it to RGB first")
+        raise UnusableFile("it holds XYZ colours: convert it to RGB first")
     size = re.match(rb"([-+][XY]) +(\d+) +([-+][XY]) +(\d+) *\n", rest)
     if not size:
         raise OSError("the header gives no size")
     if (size[1], size[3]) != (b"-Y", b"+X"):
-        raise ValueError("it is stored flipped or turned: save it in the usual -Y +X order")
+        raise UnusableFile("it is stored flipped or turned: save it in the usual -Y +X order")
     height, width = int(size[2]), int(size[4])
     check_size(width, height)
     pixels = imagecodecs.rgbe_decode(_sized(_PLAIN_HEADER, height, width) + rest[size.end() :])

@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from ..raster import Format, Raster, check_size, split_alpha
+from ..raster import Format, Raster, UnusableFile, check_size, split_alpha
 
 _XMP, _ICC, _DESCRIPTION, _LAYERS, _SUBDIRECTORIES = 700, 34675, 270, 37724, 330
 # The tags that say how the pixels are stored, or where.
@@ -22,17 +22,17 @@ def _channels(page: tifffile.TiffPage) -> np.ndarray:
         PHOTOMETRIC.RGB if decoded_to_rgb else PHOTOMETRIC(page.photometric)
     )
     if colours is None:
-        raise ValueError(
+        raise UnusableFile(
             f"it is a {PHOTOMETRIC(page.photometric).name} TIFF: save it as RGB or grey"
         )
     if page.samplesperpixel > colours + 1 or page.imagedepth > 1:
-        raise ValueError("it has more channels than grey or RGB with alpha: save those alone")
+        raise UnusableFile("it has more channels than grey or RGB with alpha: save those alone")
     channels = page.asarray()
     if page.photometric == PHOTOMETRIC.PALETTE:
         palette = np.asarray(page.colormap).T
         return (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)[channels]
     if page.bitspersample != 8 * channels.itemsize:
-        raise ValueError(f"it is a {page.bitspersample}-bit TIFF: save it with 8, 16 or 32 bits")
+        raise UnusableFile(f"it is a {page.bitspersample}-bit TIFF: save it with 8, 16 or 32 bits")
     return np.moveaxis(channels, 0, -1) if page.axes.startswith("S") else channels
 
 
@@ -43,7 +43,7 @@ def _read(path: Path) -> Raster:
         if any(
             not (other.aspage().is_reduced or other.aspage().is_mask) for other in tiff.pages[1:]
         ):
-            raise ValueError(f"it holds {len(tiff.pages)} images: save them as separate files")
+            raise UnusableFile(f"it holds {len(tiff.pages)} images: save them as separate files")
         if max(np.add(page.dataoffsets, page.databytecounts)) > tiff.filehandle.size:
             raise EOFError("the pixels run past the end of the file")
         channels = _channels(page)

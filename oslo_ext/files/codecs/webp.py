@@ -7,14 +7,14 @@ import numpy as np
 from PIL import Image
 from PIL.WebPImagePlugin import WebPImageFile
 
-from ..raster import Format, Raster, check_size, split_alpha
+from ..raster import Format, Raster, UnusableFile, check_size, split_alpha
 
 
 def _read(path: Path) -> Raster:
     with WebPImageFile(path) as image:
         check_size(*image.size)
         if image.n_frames > 1:
-            raise ValueError("it is an animation: save its frames as separate files")
+            raise UnusableFile("it is an animation: save its frames as separate files")
         return Raster(
             *split_alpha(np.asarray(image)),
             exif=image.info.get("exif", b"").removeprefix(b"Exif\0\0"),

@@ -1,0 +1,312 @@
+import struct
+import sys
+
+import numpy as np
+import OpenEXR
+import pytest
+import tifffile
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
+from samples import ICC, exif, gpano, load, packet, random_pixels, save, save_tagged
+
+from oslo_ext.files import xmp
+from oslo_ext.files.depth import read_depth, write_depth
+from oslo_ext.files.gpano import WHOLE_SPHERE, extent_of
+from oslo_ext.files.photo import read_photo, write_photo
+
+
+def copy(source, name):
+    photo, target = read_photo(source), source.with_name(name)
+    return target, write_photo(target, photo.pixels, photo)
+
+
+@pytest.mark.parametrize(
+    "suffix, dtype, channels",
+    [
+        *[(s, d, c) for s in (".png", ".tif") for d in ("uint8", "uint16") for c in (1, 3)],
+        *[(".png", "uint8", 4), (".png", "uint16", 4), (".tif", "uint16", 4)],
+        *[(".tif", "float32", 3), (".webp", "uint8", 3), (".webp", "uint8", 4)],
+        *[(".pgm", "uint16", 1), (".ppm", "uint8", 3), (".pfm", "float32", 3)],
+    ],
+)
+def test_lossless_formats_keep_values_and_channel_order(tmp_path, suffix, dtype, channels):
+    pixels = random_pixels((5, 9, channels), dtype).squeeze()
+    source = save(tmp_path / f"in{suffix}", pixels)
+    np.testing.assert_array_equal(
+        read_photo(source).pixels, pixels[..., :3] if channels > 1 else pixels, strict=True
+    )
+    target, lost = copy(source, f"out{suffix}")
+    np.testing.assert_array_equal(load(target), pixels, strict=True)
+    assert not lost
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("mode", ["LA", "RGBA", "P"])
+def test_alpha_and_palettes(tmp_path, suffix, mode):
+    pixels = random_pixels((6, 12, 4))
+    pixels[0, :, 3] = 0
+    image = Image.fromarray(pixels[..., :3] if mode == "P" else pixels).convert(mode)
+    image.save(source := tmp_path / f"in{suffix}")
+    with Image.open(copy(source, f"out{suffix}")[0]) as written:
+        assert written.mode == mode.replace("P", "RGB")
+        np.testing.assert_array_equal(written, image.convert(written.mode))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"byteorder": ">"}, {"bigtiff": True}, {"tile": (16, 16)}, {"planarconfig": "separate"}],
+)
+def test_tiff_layouts(tmp_path, options):
+    pixels = random_pixels((300, 600, 3), "uint16")  # large enough for several strips
+    stored = pixels.transpose(2, 0, 1) if "planarconfig" in options else pixels
+    tifffile.imwrite(tmp_path / "in.tif", stored, photometric="rgb", software="Stitch", **options)
+    target, _ = copy(tmp_path / "in.tif", "out.tif")
+    np.testing.assert_array_equal(load(target), pixels)
+    with tifffile.TiffFile(target) as tiff:
+        assert tiff.pages[0].software == "Stitch"
+
+
+@pytest.mark.parametrize("first", [".jpg", ".png", ".tif", ".webp"])
+@pytest.mark.parametrize("second", [".jpg", ".png", ".tif", ".webp"])
+def test_metadata_survives_between_formats(tmp_path, first, second):
+    tags = gpano(32, 16, 32, 0)
+    pixels = random_pixels((16, 32, 3))
+    source = save_tagged(tmp_path / "in.jpg", pixels, exif=exif(), xmp=tags, icc_profile=ICC)
+    target, lost = copy(copy(source, f"a{first}")[0], f"b{second}")
+    with Image.open(target) as image:
+        assert (image.info["xmp"], image.info["icc_profile"], lost) == (tags, ICC, [])
+        written = image.getexif()
+        assert written[ExifTags.Base.Make] == "Maker"
+        assert written.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.ISOSpeedRatings] == 800
+        assert written.get_ifd(ExifTags.IFD.GPSInfo)[ExifTags.GPS.GPSLatitudeRef] == "N"
+
+
+def test_large_jpeg_metadata_and_makers_segments_survive(tmp_path):
+    own = b"\xff\xe5\x00\x06gyro"
+    metadata = {"icc_profile": ICC + bytes(150_000), "xmp": packet() + b" " * 60_000}
+    source = save_tagged(
+        tmp_path / "in.jpg", random_pixels((8, 16)), extra=own, comment=b"hello", **metadata
+    )
+    with Image.open(source) as before, Image.open(copy(source, "out.jpg")[0]) as after:
+        assert sorted(after.applist) == sorted(before.applist)
+    assert copy(source, "out.png")[1] == ["the JPEG's APP5 data", "the JPEG's COM data"]
+
+
+def test_png_text_and_resolution_survive(tmp_path):
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Author", "Someone")
+    info.add_itxt("XML:com.adobe.xmp", packet().decode(), zip=True)
+    source = save_tagged(tmp_path / "in.png", random_pixels((8, 16)), pnginfo=info, dpi=(300, 300))
+    with Image.open(source) as before, Image.open(copy(source, "out.png")[0]) as after:
+        assert after.info == before.info
+
+
+@pytest.mark.parametrize("orientation", range(9))
+def test_orientation_is_honoured_and_kept(tmp_path, orientation):
+    pixels = random_pixels((6, 12, 4))
+    source = save_tagged(tmp_path / "in.png", pixels, exif=exif(orientation))
+    with Image.open(source) as image:
+        upright = np.asarray(ImageOps.exif_transpose(image))
+    np.testing.assert_array_equal(read_photo(source).pixels, upright[..., :3])
+    np.testing.assert_array_equal(load(copy(source, "out.png")[0]), pixels)
+    np.testing.assert_array_equal(read_photo(copy(source, "out.tif")[0]).pixels, upright[..., :3])
+    untagged, lost = copy(source, "out.npy")
+    np.testing.assert_array_equal(np.load(untagged), upright)
+    assert lost == ["the EXIF tags"]
+
+
+def test_a_gain_map_is_reported_and_nothing_points_at_it(tmp_path):
+    tags = packet(
+        'GPano:PoseHeadingDegrees="9" xmlns:hdrgm="http://ns.adobe.com/hdr-gain-map/1.0/" '
+        'hdrgm:Version="1.0" xmlns:Container="http://ns.google.com/photos/1.0/container/"',
+        '<Container:Directory><rdf:Seq><rdf:li><Container:Item Container:Semantic="GainMap"/>'
+        "</rdf:li></rdf:Seq></Container:Directory>",
+    )
+    source = save_tagged(
+        tmp_path / "in.jpg", random_pixels((8, 16, 3)), xmp=tags, extra=b"\xff\xe2\x00\x06MPF\0"
+    )
+    source.write_bytes(source.read_bytes() * 2)
+    target, lost = copy(source, "out.jpg")
+    assert lost == ["the HDR gain map"]
+    assert not any(mark in target.read_bytes() for mark in (b"MPF", b"hdrgm", b"Container"))
+    assert xmp.values(read_photo(target).stored.xmp, xmp.GPANO) == {"PoseHeadingDegrees": "9"}
+
+
+def test_a_narrower_format_says_what_it_loses(tmp_path):
+    pixels = np.full((8, 16, 4), 257 * 100, np.uint16)
+    target, lost = copy(save(tmp_path / "in.png", pixels), "out.jpg")
+    assert lost == ["the alpha channel", "all but 8 bits of each value"]
+    assert (load(target) == 100).all()
+    with pytest.raises(ValueError, match="cannot hold the floating-point values"):
+        copy(save(tmp_path / "in.hdr", random_pixels((8, 16, 3), "float32")), "clipped.png")
+    with pytest.raises(ValueError, match="at most 16383 pixels a side"):
+        copy(save(tmp_path / "wide.png", random_pixels((1, 16384))), "wide.webp")
+
+
+def test_a_misnamed_file_is_read_by_its_content(tmp_path):
+    pixels = random_pixels((8, 16, 3), "uint16")
+    source = save(tmp_path / "in.png", pixels).rename(tmp_path / "in.jpg")
+    np.testing.assert_array_equal(load(copy(source, "out.jpg")[0]), pixels)
+
+
+def test_radiance_keeps_its_header_and_rounds_to_nearest(tmp_path):
+    pixels = random_pixels((16, 32, 3), "float32")
+    pixels[3, 3] = 60_000
+    source = save(tmp_path / "in.hdr", pixels)
+    source.write_bytes(source.read_bytes().replace(b"FORMAT", b"EXPOSURE=2.5\nFORMAT"))
+    target, _ = copy(source, "out.hdr")
+    assert b"EXPOSURE=2.5\n" in target.read_bytes()
+    np.testing.assert_array_equal(load(target), load(source))
+    write_photo(target, pixels, read_photo(source))
+    assert abs(np.median(load(target) - pixels)) < 3e-4
+
+
+def test_openexr_keeps_halves_attributes_and_other_channels(tmp_path):
+    planes = dict(zip("RGBAZ", random_pixels((5, 8, 16), "float16") * 60_000, strict=True))
+    header = {"compression": OpenEXR.DWAA_COMPRESSION, "owner": "Someone"}
+    OpenEXR.File(header, dict(planes)).write(str(tmp_path / "in.exr"))
+    target, lost = copy(tmp_path / "in.exr", "out.exr")
+    before, after = (
+        OpenEXR.File(str(path), separate_channels=True) for path in (tmp_path / "in.exr", target)
+    )
+    assert (after.header()["owner"], lost) == ("Someone", [])
+    for name in planes:
+        expected = before.channels()[name].pixels
+        np.testing.assert_array_equal(after.channels()[name].pixels, expected, strict=True)
+    np.testing.assert_array_equal(read_photo(target).pixels[..., 2], after.channels()["B"].pixels)
+
+
+def test_openexr_without_the_extra_says_how_to_get_it(tmp_path, monkeypatch):
+    source = save(tmp_path / "in.pfm", random_pixels((8, 16, 3), "float32"))
+    monkeypatch.setitem(sys.modules, "OpenEXR", None)
+    with pytest.raises(ImportError, match="pip install OpenEXR"):
+        copy(source, "out.exr")
+
+
+@pytest.mark.parametrize(
+    "suffix", [".jpg", ".png", ".tif", ".webp", ".ppm", ".hdr", ".pfm", ".exr", ".npy"]
+)
+def test_a_truncated_file_is_an_error(tmp_path, suffix):
+    dtype = "float32" if suffix in (".hdr", ".pfm", ".exr") else "uint8"
+    path, _ = copy(save(tmp_path / "in.tif", random_pixels((32, 64, 3), dtype)), f"cut{suffix}")
+    data = path.read_bytes()
+    for size in (5, 20, 100, len(data) // 2, len(data) - 20):
+        path.write_bytes(data[:size])
+        with pytest.raises(ValueError, match=r"cut\..*(truncated or damaged|known format)"):
+            read_photo(path)
+
+
+def test_a_jpeg_padded_by_an_unfinished_download_is_an_error(tmp_path):
+    path = save(tmp_path / "in.jpg", random_pixels((32, 64, 3)))
+    path.write_bytes(path.read_bytes()[:-800] + bytes(800))
+    with pytest.raises(ValueError, match="truncated"):
+        read_photo(path)
+
+
+@pytest.mark.parametrize(
+    "suffix, small, huge",
+    [
+        (".png", struct.pack(">II", 34, 17), struct.pack(">II", 40000, 20000)),
+        (".jpg", struct.pack(">HH", 17, 34), struct.pack(">HH", 20000, 40000)),
+        (".tif", struct.pack("<HHII", 256, 3, 1, 34), struct.pack("<HHII", 256, 4, 1, 10**8)),
+        (".ppm", b"34 17", b"40000 20000"),
+        (".hdr", b"-Y 17 +X 34", b"-Y 20000 +X 40000"),
+    ],
+)
+def test_a_header_past_the_limit_is_refused(tmp_path, suffix, small, huge):
+    path = save(tmp_path / f"in{suffix}", random_pixels((17, 34, 3)))
+    path.write_bytes(path.read_bytes().replace(small, huge, 1))
+    with pytest.raises(ValueError, match="past the limit"):
+        read_photo(path)
+
+
+def test_unusable_images_are_refused_by_name(tmp_path):
+    image = Image.fromarray(random_pixels((8, 16, 3)))
+    for name in ("a.jpg", "a.tif"):
+        image.convert("CMYK").save(tmp_path / name)
+    for name in ("b.tif", "b.png", "b.webp"):
+        image.save(tmp_path / name, save_all=True, append_images=[image.rotate(180)])
+    np.save(tmp_path / "c.npy", np.array([{}], object))
+    (tmp_path / "d.jpg").write_text("<html>Not found</html>")
+    causes = {"a": "convert it to RGB|save it as RGB", "b": "separate files", "c": "objects"}
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match=causes.get(path.stem, "known format")):
+            read_photo(path)
+
+
+@pytest.mark.parametrize(
+    "shape, tags, expected",
+    [
+        ((16, 32), b"", WHOLE_SPHERE),
+        ((17, 33), b"", WHOLE_SPHERE),
+        ((16, 32), b"<broken", WHOLE_SPHERE),
+        ((16, 32), gpano(5376, 2688, 5376, 0), WHOLE_SPHERE),
+        ((12, 36), gpano(3600, 1200, 3600, 200), (360, 70, -50)),
+        ((12, 36), gpano(3600, 1200, 3600, 200, as_elements=True) + b"\0", (360, 70, -50)),
+        ((16, 32), gpano(1800, 900, 3600, 450), (180, 45, -45)),
+        ((30, 40), b"", "not 2:1.*--fov"),
+        ((30, 40), gpano(5376, 2688, 5376, 0), "cropped or stretched.*--fov"),
+        ((12, 36), gpano(3600, 1200, 3600, 900), "does not fit"),
+        ((12, 36), gpano(3600, 0, 3600, 0), "CroppedAreaImageHeightPixels is '0'"),
+        ((16, 32), packet('GPano:ProjectionType="cylindrical"'), "cylindrical"),
+    ],
+)
+def test_place_on_the_sphere(tmp_path, shape, tags, expected):
+    photo = read_photo(save_tagged(tmp_path / "in.jpg", random_pixels(shape), xmp=tags))
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            extent_of(photo)
+    else:
+        assert extent_of(photo) == pytest.approx(expected)
+
+
+DEPTHS = np.array([[1, 2, 3], [10, 0, 1000]])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"Pf\n3 2\n-0.003922\n" + DEPTHS[::-1].astype("<f4").tobytes(),
+        b"Pf\n3 2\n2.5\n" + DEPTHS[::-1].astype(">f4").tobytes(),
+        b"P5\n# millimetres\n3 2\n4095\n" + DEPTHS.astype(">u2").tobytes(),
+    ],
+)
+def test_depth_headers_are_kept_and_not_applied(tmp_path, data):
+    (tmp_path / "in.pfm").write_bytes(data)
+    depth = read_depth(tmp_path / "in.pfm")
+    np.testing.assert_array_equal(depth.values, DEPTHS)
+    write_depth(tmp_path / "out.pfm", depth.values, depth)
+    assert (tmp_path / "out.pfm").read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"P2\r\n3 2 # size\r\n1000\r\n1 2 3\r\n10 0 1000\r\n",
+        b"P5 3 2 65535 " + DEPTHS.astype(">u2").tobytes() + b"\n",
+        b"Pf\r\n3 2\r\n-1\r\n" + DEPTHS[::-1].astype("<f4").tobytes(),
+    ],
+)
+def test_depth_headers_as_other_tools_write_them(tmp_path, data):
+    (tmp_path / "in").write_bytes(data)
+    np.testing.assert_array_equal(read_depth(tmp_path / "in").values, DEPTHS)
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (2, 3, 1), (1, 1, 2, 3)])
+@pytest.mark.parametrize("dtype", ["int64", "float16", "float64"])
+def test_npy_depth_keeps_its_shape_and_type(tmp_path, shape, dtype):
+    np.save(tmp_path / "in.npy", stored := np.asfortranarray(DEPTHS.reshape(shape), dtype))
+    depth = read_depth(tmp_path / "in.npy")
+    np.testing.assert_array_equal(depth.values, DEPTHS)
+    write_depth(tmp_path / "out.NPY", depth.values, depth)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.NPY"), stored, strict=True)
+
+
+def test_depth_is_grey_and_is_never_converted(tmp_path):
+    grey = random_pixels((4, 6), "uint16")
+    depth = read_depth(save(tmp_path / "in.png", np.dstack([grey] * 3)))
+    np.testing.assert_array_equal(depth.values, grey)
+    for name in ("out.jpg", "out.webp", "out.pfm"):
+        with pytest.raises(ValueError, match="cannot hold uint16 depths exactly"):
+            write_depth(tmp_path / name, grey, depth)
+    with pytest.raises(ValueError, match="colour picture"):
+        read_depth(save(tmp_path / "colour.png", random_pixels((4, 6, 3))))
