@@ -33,22 +33,39 @@ Patches patches_of(const Pass& pass, int batch) {
   return patches;
 }
 
+// `pixels` is how many the layer has for each weight that it must transform.
+bool use_winograd(const std::string& kernel, Dtype dtype, const Pass& pass, const Weight& weight,
+                  const Patches& patches) {
+  const bool applies = dtype != Dtype::float64 && weight.taps >= kWindow;
+  if (!applies || kernel != "auto") return applies && kernel == "winograd";
+  return weight.in_channels >= 8 && weight.out_channels >= 8 && patches.size() >= 8 && pass.tiles;
+}
+
 }  // namespace
 
 template <>
 void run<kIsa>(const ConvArgs& args, const Context& context) {
   ask_for_huge_pages(args.steps[0].out, args.dtype);
   for (const ConvStep& step : args.steps) {
-    const Patches patches = patches_of(step.pass, step.x.batch);
+    Patches patches = patches_of(step.pass, step.x.batch);
+    // Redoing a patch needs its residual, so a step that adds in place is direct from the start.
+    if (!patches.empty() && step.residual.data != step.out.data &&
+        use_winograd(args.kernel, args.dtype, step.pass, step.weight, patches)) {
+      patches = winograd_conv(step, args.dtype, patches, context);
+    }
     if (!patches.empty()) direct_conv(step, args.dtype, patches, context);
   }
 }
 
 template <>
 void run<kIsa>(const WeightGradArgs& args, const Context& context) {
-  const Patches patches = patches_of(args.step.pass, args.step.x.batch);
+  const WeightGradStep& step = args.step;
+  const Patches patches = patches_of(step.pass, step.x.batch);
   require(!patches.empty(), "the weight gradient needs a pixel");
-  direct_weight_grad(args.step, args.dtype, patches, context);
+  if (!use_winograd(args.kernel, args.dtype, step.pass, step.grad_weight, patches) ||
+      !winograd_weight_grad(step, args.dtype, patches, context)) {
+    direct_weight_grad(step, args.dtype, patches, context);
+  }
 }
 
 }  // namespace oslo

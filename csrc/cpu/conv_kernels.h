@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/conv.h"
-#include "cpu/simd.h"
+#include "cpu/memory.h"
 
 namespace oslo {
 inline namespace OSLO_ISA {
@@ -26,10 +26,54 @@ struct Patch {
 
 using Patches = std::vector<Patch>;
 
+// Turns row numbers into addresses, a few at a time.
+class RowAddresses {
+ public:
+  RowAddresses(const Rows& signal, Dtype dtype, int sample, const void* absent)
+      : base_(intptr_t(signal.data) + sample * signal.batch_stride * element_bytes(dtype)),
+        stride_(signal.row_stride * element_bytes(dtype)),
+        absent_(intptr_t(absent)) {}
+
+  template <int kCount, class T>
+  OSLO_INLINE void write(const int32_t* rows, const T** to) const {
+    if constexpr (kIsa == Backend::avx512) {  // the others cannot multiply 64-bit lanes
+      using Addresses = typename VectorOf<intptr_t, kCount>::Type;
+      typename VectorOf<int32_t, kCount>::Type narrow;
+      memcpy(&narrow, rows, sizeof(narrow));
+      const Addresses wide = __builtin_convertvector(narrow, Addresses);
+      const Addresses addresses = wide < 0 ? absent_ : base_ + wide * stride_;
+      memcpy(to, &addresses, sizeof(addresses));
+    } else {
+      for (int i = 0; i < kCount; ++i) {
+        to[i] = reinterpret_cast<const T*>(rows[i] < 0 ? absent_ : base_ + rows[i] * stride_);
+      }
+    }
+  }
+
+ private:
+  intptr_t base_, stride_, absent_;
+};
+
+// As `visit_floating`, for the types that are computed in float.
+template <class Function>
+OSLO_INLINE void visit_narrow(Dtype dtype, Function&& function) {
+  if (dtype == Dtype::bfloat16) return function(BFloat16{});
+  if (dtype == Dtype::float16) return function(Half{});
+  function(float{});
+}
+
 void direct_conv(const ConvStep& step, Dtype dtype, const Patches& patches, const Context& context);
 
 void direct_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
                         const Context& context);
+
+// Returns the patches that read a value too large for it, whose outputs are left wrong.
+Patches winograd_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
+                      const Context& context);
+
+// Returns false, and leaves the gradient wrong, if it met a value too large for it.
+bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
+                          const Context& context);
 
 }  // namespace OSLO_ISA
 }  // namespace oslo

@@ -43,7 +43,7 @@ class PixelList {
       : pass_(pass),
         stencil_(stencil),
         x_(x),
-        element_bytes_(element_bytes(dtype)),
+        dtype_(dtype),
         capacity_(most_patches * kPatchPixels + kTileRows),
         zeros_(x.channels),
         sources_(stencil.reads.size() * capacity_),
@@ -92,22 +92,14 @@ class PixelList {
   // Adds a square of places.
   template <int kSide>
   void append(const Patch& patch, int top, int left) {
-    using Indices = typename VectorOf<int32_t, kSide>::Type;
-    using Addresses = typename VectorOf<intptr_t, kSide>::Type;
     const int at = size_;
-    const intptr_t base = intptr_t(x_.data) + patch.sample * x_.batch_stride * element_bytes_;
-    const intptr_t stride = x_.row_stride * element_bytes_, absent = intptr_t(zeros());
+    const RowAddresses addresses(x_, dtype_, patch.sample, zeros());
     for (size_t read = 0; read < stencil_.reads.size(); ++read) {
       const auto [plane, cell] = stencil_.reads[read];
       const int32_t* const cells = patch.sources(pass_, plane) + top * kHaloWidth + left + cell;
       const void** const to = sources(read) + at;
-      for (int y = 0; y < kSide; ++y) {
-        Indices indices;
-        memcpy(&indices, cells + y * kHaloWidth, sizeof(indices));
-        const Addresses rows = __builtin_convertvector(indices, Addresses);
-        const Addresses addresses = rows < 0 ? absent : base + rows * stride;
-        memcpy(to + y * kSide, &addresses, sizeof(addresses));
-      }
+      for (int y = 0; y < kSide; ++y)
+        addresses.write<kSide>(cells + y * kHaloWidth, to + y * kSide);
     }
     for (int q = 0; q < pass_.target_planes; ++q) {
       const int32_t* const rows = patch.targets(pass_, q) + top * kTileWidth + left;
@@ -121,7 +113,8 @@ class PixelList {
   const Pass& pass_;
   const Stencil& stencil_;
   const Rows x_;
-  const int element_bytes_, capacity_;
+  const Dtype dtype_;
+  const int capacity_;
   int size_ = 0;
   const std::vector<double> zeros_;
   std::vector<const void*> sources_;

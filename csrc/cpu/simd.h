@@ -145,11 +145,19 @@ OSLO_INLINE void convert(To* to, const From* from, int count) {
   if (i < count) store(to + i, load(from + i, count - i), count - i);
 }
 
-template <class V>
-OSLO_INLINE auto lane_sum(V value) {
-  auto total = value[0];
-  for (size_t i = 1; i < sizeof(V) / sizeof(total); ++i) total += value[i];
-  return total;
+// As `convert`, but fills the last vector with zeros.
+template <class T>
+OSLO_INLINE void widen_row(Accumulator<T>* to, const T* from, int count) {
+  int i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) store(to + i, load(from + i));
+  if (i < count) store(to + i, load(from + i, count - i));
+}
+
+// Keeps a pointer that steps through an unrolled loop in one register. GCC would precompute its
+// every value, and spill them.
+template <class T>
+OSLO_INLINE void hide_from_optimiser(T*& pointer) {
+  asm("" : "+r"(pointer));
 }
 
 // Lane i of the result is lane Choice::lane(i, lanes) of `a` followed by `b`.
@@ -178,6 +186,15 @@ template <int kOdd>
 struct Unzip {
   static constexpr int lane(int i, int) { return 2 * i + kOdd; }
 };
+
+template <class V>
+OSLO_INLINE auto lane_sum(V value) {
+  OSLO_UNROLLED
+  for (int round = 0; round < __builtin_ctz(sizeof(V) / sizeof(value[0])); ++round) {
+    value = shuffle<Unzip<0>>(value, value) + shuffle<Unzip<1>>(value, value);
+  }
+  return value[0];
+}
 
 // Lane i of vector j goes to place i * kCount + j. With as many vectors as lanes, this transposes.
 template <int kCount, class V>
