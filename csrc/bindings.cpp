@@ -4,9 +4,11 @@
 #include <pybind11/stl.h>
 
 #include "common/backend.h"
+#include "common/bilateral.h"
 #include "common/conv.h"
 #include "common/dlpack.h"
 #include "common/hierarchy.h"
+#include "common/windows.h"
 
 namespace py = pybind11;
 
@@ -108,9 +110,11 @@ PYBIND11_MODULE(_C, module) {
 #endif
   module.attr("backends") = backends;
 
+  define_op(module, "bilateral", &bilateral_args);
   define_op(module, "conv", &conv_args);
   define_op(module, "conv_weight_grad", &weight_grad_args);
   define_op(module, "hierarchy", &hierarchy_args);
+  define_op(module, "windows", &windows_args);
 }
 
 }  // namespace oslo

@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _NAMES = {
     ".functional.hierarchy": ["reorder"],
     ".geometry.grid": ["Grid"],
+    ".layers.bilateral": ["BilateralFilter", "SphereBilateralFilter"],
     ".layers.conv": ["SphereConv2d", "SphereConvTranspose2d", "SphereSubpixelConv2d"],
     ".layers.hierarchy": [
         "SphereAvgPool2d",
@@ -18,6 +19,8 @@ _NAMES = {
         "SphereUpsample",
     ],
     ".models.drunet": ["SphereDRUNet"],
+    ".models.pcnn": ["PCNN"],
+    ".models.srcnn": ["SRCNN"],
     ".ops.kernel_choice": ["choose_conv_kernel", "conv_kernel"],
     ".ops.tables": ["clear_plan_cache"],
 }

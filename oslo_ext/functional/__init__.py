@@ -1,5 +1,6 @@
 """A function for each layer."""
 
+from .bilateral import bilateral_filter, sphere_bilateral_filter
 from .conv import sphere_conv2d, sphere_conv_transpose2d, sphere_subpixel_conv2d
 from .hierarchy import (
     reorder,
@@ -11,8 +12,10 @@ from .hierarchy import (
 )
 
 __all__ = [
+    "bilateral_filter",
     "reorder",
     "sphere_avg_pool2d",
+    "sphere_bilateral_filter",
     "sphere_conv2d",
     "sphere_conv_transpose2d",
     "sphere_max_pool2d",

@@ -1,6 +1,7 @@
 """Each op in plain torch, straight from healpy's neighbours. Slow, and shares no table with the
 kernels, so that in float64 it can judge them."""
 
+from .bilateral import bilateral_filter, sphere_bilateral_filter
 from .conv import sphere_conv2d
 from .hierarchy import (
     sphere_avg_pool2d,
@@ -11,7 +12,9 @@ from .hierarchy import (
 )
 
 __all__ = [
+    "bilateral_filter",
     "sphere_avg_pool2d",
+    "sphere_bilateral_filter",
     "sphere_conv2d",
     "sphere_max_pool2d",
     "sphere_pixel_shuffle",

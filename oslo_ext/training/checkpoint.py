@@ -22,7 +22,7 @@ def save_checkpoint(
     for name, parameter in model.named_parameters():
         for part, tensor in optimizer.state.get(parameter, {}).items():
             tensors[f"optimizer/{name}/{part}"] = tensor
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     header = json.dumps({"format_version": FORMAT_VERSION, **notes})
     with atomic_path(path) as partial:
         partial.write_bytes(safetensors.torch.save(tensors, {_KEY: header}))

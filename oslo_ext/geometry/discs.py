@@ -1,0 +1,73 @@
+"""Square tiles of the sphere with a halo that holds a disc around each of their pixels."""
+
+import math
+from typing import NamedTuple
+
+import healpy
+import torch
+from torch import Tensor
+
+from .faces import Places, locate, pixel_numbers
+from .grid import Grid
+
+# Steps along a face's x or y that one mean pixel size can span, in any direction. The pixels are
+# most sheared beside the polar seams.
+_STEPS_PER_PIXEL_SIZE = 1.5
+
+
+class DiscTiles(NamedTuple):
+    rows: Tensor  # (tiles, height, width): the grid's row in each cell, or 0
+    present: Tensor  # (tiles, 1, height, width): whether the cell has a pixel
+    places: Tensor  # (tiles, 3, height, width): from the tile's middle, in mean pixel sizes
+    cells: Tensor  # (npix,): where each pixel's whole disc is, in the flattened `rows`
+
+
+def pixel_angle(nside: int) -> float:
+    """The mean pixel size, in radians."""
+    return math.sqrt(math.pi / 3) / nside
+
+
+def disc_reach(nside: int, radius: float) -> int:
+    """The cells to look along x and y for every pixel within `radius` mean pixel sizes."""
+    reach = int(min(radius * _STEPS_PER_PIXEL_SIZE + 1, 4 * nside))
+    return reach if reach <= nside else 4 * nside
+
+
+def disc_tiles(grid: Grid, reach: int, dtype: torch.dtype) -> DiscTiles:
+    nside = grid.nside
+    if reach > nside:  # a halo cannot go past the next face, so lay out all twelve as one tile
+        x, y = torch.arange(4 * nside), torch.arange(3 * nside)[None, :, None]
+        places = torch.broadcast_tensors(y // nside * 4 + x // nside, x % nside, y % nside)
+        inner = torch.ones(places[0].shape, dtype=torch.bool)
+    else:
+        places, inner = _haloed_tiles(grid, reach)
+    face, x, y = places[0].clamp(min=0), places[1], places[2]
+    rows = grid.rows(face, x, y).long().where(places[0] >= 0, -1)
+    present = rows >= 0
+    (own,) = (inner & present).flatten().nonzero(as_tuple=True)
+    cells = torch.empty_like(own).index_copy_(0, rows.flatten()[own], own)
+
+    vectors = torch.empty(len(rows), 3, *rows.shape[1:], dtype=dtype)
+    for some in torch.arange(len(rows)).split(64):  # bounds the float64 temporaries
+        ring = pixel_numbers(nside, "ring", face[some], x[some], y[some]).numpy()
+        exact = torch.stack([*map(torch.from_numpy, healpy.pix2vec(nside, ring))], 1)
+        middle = exact[..., rows.shape[1] // 2, rows.shape[2] // 2, None, None]
+        vectors[some] = ((exact - middle) / pixel_angle(nside)).to(dtype)
+    return DiscTiles(rows.clamp(min=0).int(), present[:, None], vectors, cells)
+
+
+def _haloed_tiles(grid: Grid, reach: int) -> tuple[Places, Tensor]:
+    """The place of each cell of the tiles that hold a pixel, and whether it is inside the halo."""
+    nside = grid.nside
+    across = -(-nside // max(256 - 2 * reach, 4 * reach) if grid.is_whole else -nside // 64)
+    size = -(-nside // across)
+    if grid.is_whole:
+        tiles = torch.arange(12 * across**2)
+    else:
+        face, x, y = grid.places()
+        tiles = ((face * across + y // size) * across + x // size).unique()
+    tiles, steps = tiles[:, None, None], torch.arange(-reach, size + reach)
+    x, y = tiles % across * size + steps, tiles // across % across * size + steps[:, None]
+    within = (steps >= 0) & (steps < size)
+    inner = (within & (x < nside)) & (within[:, None] & (y < nside))
+    return locate(nside, tiles // across**2, x, y)[0], inner

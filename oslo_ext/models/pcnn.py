@@ -1,0 +1,43 @@
+"""The progressive CNN with a bilateral filter (Li, Zhu, Zhang, Yang and Chen, 2020)."""
+
+from torch import Tensor
+
+from ..functional.bilateral import bilateral_filter
+from .srcnn import SRCNN, DepthDenoiser
+
+_MIDDLE_FILTER = (9, 2.0, 0.2)  # window, sigma_space, sigma_range in units of the noise
+
+
+class PCNN(DepthDenoiser):
+    """One SRCNN, the bilateral filter, and a second SRCNN that corrects the result.
+
+    The first network is frozen: it is trained alone, beforehand. Unlike the paper's, the second one
+    also sees the noisy input, so it can bring back what the first one or the filter removed.
+
+    Args:
+        first, second: the layers of each network: the paper's "3 + 5" is PCNN(3, 5).
+        bilateral: whether the filter stands between them.
+    """
+
+    stored_as = "pcnn"
+
+    def __init__(self, first: int = 5, second: int = 5, bilateral: bool = True) -> None:
+        super().__init__()
+        self.config = {"first": first, "second": second, "bilateral": bilateral}
+        self.first, self.second = SRCNN(first).requires_grad_(False), SRCNN(second)
+        self.bilateral = bilateral
+
+    @property
+    def reach(self) -> int:
+        middle = _MIDDLE_FILTER[0] // 2 if self.bilateral else 0
+        return self.first.reach + middle + self.second.correction_reach
+
+    def denoise(self, noisy: Tensor) -> Tensor:
+        return self.refine(self.first.denoise(noisy), noisy)
+
+    def refine(self, estimate: Tensor, noisy: Tensor) -> Tensor:
+        """All that follows the first network, whose result is `estimate`."""
+        estimate = estimate.detach()
+        if self.bilateral:
+            estimate = bilateral_filter(estimate, *_MIDDLE_FILTER)
+        return self.second.correct(estimate, noisy)

@@ -1,0 +1,96 @@
+import math
+
+import pytest
+import torch
+from checks import assert_matches
+
+from oslo_ext import PCNN, SRCNN
+from oslo_ext.ops.windows import windows
+from oslo_ext.reference.srcnn import srcnn_correction
+
+
+def scrambled(model):
+    """A new network's last layer is zero, which would hide all the others."""
+    for module in model.modules():
+        if isinstance(module, SRCNN):
+            torch.nn.init.normal_(module.tail.weight, std=0.05)
+            torch.nn.init.normal_(module.head.bias, std=0.3)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("layers", "sizes"), [(3, [9, 5, 5]), (4, [9, 5, 3, 5]), (5, [9, 5, 3, 3, 5])]
+)
+def test_layers_are_the_papers(layers, sizes):
+    model = SRCNN(layers)
+    convolutions = [model.head, *model.body, model.tail]
+    assert [layer.kernel_size[0] for layer in convolutions] == sizes
+    assert [layer.out_channels for layer in convolutions] == [64, *[32] * (layers - 2), 1]
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 11, 19), (1, 1, 3, 70), (1, 1, 1, 1)])
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_correction_matches_the_reference(device, shape, with_gradients):
+    model = scrambled(SRCNN(4))
+    estimate = torch.randn(shape) * 3 + 1000 * (torch.rand(shape) > 0.7)
+    noisy = (estimate + torch.randn(shape)).masked_fill(torch.rand(shape) > 0.8, math.nan)
+    layers = [
+        (one.weight.double(), one.bias.double()) for one in (model.head, *model.body, model.tail)
+    ]
+    expected = 0.1 * srcnn_correction(layers, estimate.double(), (noisy - estimate).double())
+    with torch.set_grad_enabled(with_gradients):
+        actual = model.to(device).correct(estimate.to(device), noisy.to(device)).cpu() - estimate
+    assert_matches(actual, expected, 1e-2 if device.type == "cuda" else 2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_windows_in_other_dtypes(device, dtype):
+    estimate, residual = torch.randn(2, 2, 11, 27, device=device)
+    estimate[0, 5, 5] = residual[1, 4, 6] = math.nan
+    expected = windows(estimate, residual, torch.float32)
+    assert_matches(windows(estimate, residual, dtype), expected, 4e-3)
+
+
+@pytest.mark.parametrize("pairing", [(3, 3), (3, 5), (5, 3), (5, 5)])
+def test_only_the_second_network_learns(pairing):
+    model, depth = scrambled(PCNN(*pairing)), torch.randn(2, 1, 9, 12)
+    out = model(depth, torch.tensor([1.0, 2.0]))
+    assert out.shape == depth.shape
+    out.square().sum().backward()
+    assert all(one.grad is None for one in model.first.parameters())
+    assert all(one.grad.any() for one in model.second.parameters())
+
+
+@torch.no_grad()
+def test_unit_and_offset_do_not_matter():
+    model, depth = scrambled(PCNN()), torch.randn(1, 1, 20, 20, dtype=torch.float64)
+    assert_matches((model(depth * 250 + 1e9, 250) - 1e9) / 250, model(depth), 1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("model", [SRCNN(3), PCNN(3, 5), PCNN(5, 3, bilateral=False)])
+def test_holes_stay_and_reach_is_an_upper_bound(model):
+    depth = torch.randn(1, 1, 8, 80).masked_fill(torch.rand(8, 80) > 0.7, math.nan)
+    whole = scrambled(model).denoise(depth)
+    assert torch.equal(whole.isnan(), depth.isnan())
+    part = model.denoise(depth[..., : 40 + model.reach])
+    torch.testing.assert_close(part[..., :40], whole[..., :40], equal_nan=True)
+
+
+def test_weights_survive_a_file(tmp_path):
+    model, depth = scrambled(PCNN(3, 4, bilateral=False)), torch.randn(1, 1, 9, 9)
+    model.save(tmp_path / "model.safetensors")
+    loaded = PCNN.load(tmp_path / "model.safetensors")
+    assert torch.equal(loaded(depth), model(depth))
+    assert not any(one.requires_grad for one in loaded.first.parameters())
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="at least 3 layers"):
+        PCNN(2, 3)
+    with pytest.raises(ValueError, match="batch, 1, height, width"):
+        SRCNN()(torch.zeros(4, 4))
+    with pytest.raises(ValueError, match="positive"):
+        SRCNN()(torch.zeros(1, 1, 4, 4), 0)
+    with pytest.raises(ValueError, match="no gradient"):
+        SRCNN()(torch.zeros(1, 1, 4, 4, requires_grad=True))
