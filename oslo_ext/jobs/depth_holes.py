@@ -13,6 +13,7 @@ def nearest_valid(depth: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.
     distance, labels = cv2.distanceTransformWithLabels(
         (~valid).astype(np.uint8), cv2.DIST_L2, 5, labelType=cv2.DIST_LABEL_PIXEL
     )
+    labels = np.asarray(labels, np.int32)
     by_label = np.zeros(labels.max() + 1, depth.dtype)
     by_label[labels[valid]] = depth[valid]
     return by_label[labels], distance

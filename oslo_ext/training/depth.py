@@ -40,7 +40,7 @@ def read_clean_maps(folder: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 
 def euclidean_loss(estimate: Tensor, noisy: Tensor, clean: Tensor) -> Tensor:
-    """Each patch's mean squared error outside its holes. Above about 0.03 it counts by its logarithm,
+    """Each patch's mean squared error outside its holes. Above 0.03 it counts by its logarithm,
     or the few patches with high steps and steep slopes would drown all others."""
     valid = noisy.isfinite()
     squares = torch.where(valid, estimate - clean, 0.0).square().sum((1, 2, 3))
@@ -50,7 +50,7 @@ def euclidean_loss(estimate: Tensor, noisy: Tensor, clean: Tensor) -> Tensor:
 class DepthTrainer:
     """Trains several networks at once on the same batches, so that they can be compared.
 
-    Of two maps or more the largest is held out, and the log gives each network's PSNR on its middle.
+    Of two maps or more the largest is held out: the log gives each network's PSNR on its middle.
     """
 
     def __init__(

@@ -52,7 +52,7 @@ def _measured(clean: Tensor, dice: Dice) -> Tensor:
     noise = dice.normal(size) * (1 - correlated).sqrt() + blurred * correlated.sqrt()
 
     quantised, step = sensor & dice.chance(0.65), dice.uniform(1, 2.4)
-    # Half a step is the least noise that is ever estimated, so coarse steps may hide less than that.
+    # The noise is never estimated below half a step, so coarse steps may hide less than that.
     hidden = torch.where(step > 1.6, dice.uniform(0.3, 1), 1.0)
     analogue = clean + noise * (1 - step**2 / 12).sqrt() * hidden
     phase = dice.uniform()

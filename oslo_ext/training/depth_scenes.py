@@ -105,8 +105,8 @@ def generated_scenes(dice: Dice, size: int, shapes: int = 8) -> Tensor:
     x, y = _axes(size, dice.device)
     wobble = dice.uniform(-2, 3).clamp(min=0)
     x, y = (axis + wobble * dice.smooth_field(6, size) for axis in (x, y))
-    step = 1000 ** (dice.uniform() ** 1.5)
-    slope = 0.008 * 400 ** (dice.uniform() ** 2)
+    step = (math.log(1000) * dice.uniform() ** 1.5).exp()
+    slope = 0.008 * (math.log(400) * dice.uniform() ** 2).exp()
     crowd = dice.uniform(0.15, 1)
 
     def surface(u: Tensor, v: Tensor) -> Tensor:
