@@ -3,6 +3,7 @@
 // skipped. 16-bit rows are first widened into a buffer.
 #include "cpu/conv_epilogue.h"
 #include "cpu/conv_pixels.h"
+#include "cpu/conv_prefetch.h"
 #include "cpu/conv_weights.h"
 
 namespace oslo {
@@ -13,8 +14,8 @@ constexpr int kGroupPatches = 8;
 
 template <class A>
 __attribute__((noinline)) void sum_terms(const std::vector<Stencil::Term>& terms, PixelList& pixels,
-                                         int first, const A* weights, int ins, int columns,
-                                         A* sums) {
+                                         int first, const A* weights, int ins, int columns, A* sums,
+                                         Lines lines) {
   visit_width<A>(columns, [&](auto vectors) OSLO_INLINE_LAMBDA {
     RegisterTile<A, vectors> tile;
     tile.clear();
@@ -24,9 +25,10 @@ __attribute__((noinline)) void sum_terms(const std::vector<Stencil::Term>& terms
       while (absent < kTileRows && rows[absent] == pixels.zeros()) ++absent;
       if (absent == kTileRows) continue;
       tile.multiply([&](int r, int64_t k) { return static_cast<const A*>(rows[r])[k]; },
-                    weights + int64_t{term.tap} * ins * kSlab<A>, ins);
+                    weights + int64_t{term.tap} * ins * kSlab<A>, ins, lines);
     }
     tile.write(sums);
+    lines.fetch_all();
   });
 }
 
@@ -45,12 +47,14 @@ void widen_sources(PixelList& pixels, int reads, int ins, float* wide) {
 
 template <class T>
 void convolve_slab(const ConvStep& step, const Stencil& stencil, PixelList& pixels, int slab,
-                   const Accumulator<T>* weights) {
+                   const Accumulator<T>* weights, Prefetcher& prefetcher) {
   const int channel = slab * kSlab<T>, columns = std::min(kSlab<T>, step.out.channels - channel);
   for (int q = 0; q < step.pass.target_planes; ++q) {
     for (int first = 0; first < pixels.size(); first += kTileRows) {
       alignas(kCacheLine) Accumulator<T> sums[kTileRows * kSlab<T>];
-      sum_terms(stencil.terms[q], pixels, first, weights, step.weight.in_channels, columns, sums);
+
+      sum_terms(stencil.terms[q], pixels, first, weights, step.weight.in_channels, columns, sums,
+                prefetcher.take());
       const int rows = std::min(kTileRows, pixels.size() - first);
       for (int column = 0; column < columns; column += kLanes<T>) {
         const Epilogue<T> finish(step, channel + column);
@@ -76,6 +80,7 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
   const bool few = patches.size() <= 4 * kGroupPatches && slabs >= context.threads;
   const Schedule schedule(patches.size(), few ? patches.size() : kGroupPatches, 1, slabs,
                           useful_threads(context, work));
+  const bool pf = 1;
   const int most = schedule.largest_group();
   const Buffers<A> weights(context, few ? schedule.threads : slabs, slab_size);
   const Buffers<float> wide(context, sizeof(T) == 2 ? schedule.threads : 0,
@@ -88,12 +93,17 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
       for (int slab = 0; slab < slabs; ++slab) pack_weights(w, slab, {0, ins}, weights[slab]);
     }
     PixelList pixels(step.pass, stencil, step.x, dtype, most);
+    Prefetcher prefetcher(step.pass, dtype, step.x, step.out, step.residual);
     schedule.share_out([&](int64_t group, Range share) {
       pixels.fill(patches, schedule.group(group));
+      if (pf)
+        prefetcher.start(
+            patches, schedule.group(group + 1),
+            share.size() * step.pass.target_planes * ceil_div(pixels.size(), kTileRows));
       if constexpr (sizeof(T) == 2) widen_sources<T>(pixels, reads, ins, wide[thread]);
       for (int slab = share.begin; slab < share.end; ++slab) {
         if (few) pack_weights(w, slab, {0, ins}, weights[thread]);
-        convolve_slab<T>(step, stencil, pixels, slab, weights[few ? thread : slab]);
+        convolve_slab<T>(step, stencil, pixels, slab, weights[few ? thread : slab], prefetcher);
       }
     });
   }

@@ -3,6 +3,7 @@
 // channels, summed over the group's pixels.
 #include "cpu/conv_partial_sums.h"
 #include "cpu/conv_pixels.h"
+#include "cpu/conv_prefetch.h"
 
 namespace oslo {
 inline namespace OSLO_ISA {
@@ -14,14 +15,17 @@ constexpr int kGroupPatches = 8, kGroupPixels = kGroupPatches * kPatchPixels;
 template <class A>
 __attribute__((noinline)) void add_products(const std::vector<Stencil::Term>& terms, int ins,
                                             const A* inputs, int64_t stride, const A* grads,
-                                            int pixels, int columns, A* sums) {
+                                            int pixels, int columns, A* sums,
+                                            Prefetcher& prefetcher) {
   const int total = terms.size() * ins;
   for (int first = 0, term = 0, in = 0; first < total; first += kTileRows) {
+    Lines lines = prefetcher.take();
     visit_width<A>(columns, [&](auto vectors) OSLO_INLINE_LAMBDA {
       RegisterTile<A, vectors> tile;
       tile.clear();
-      tile.multiply([&](int r, int64_t k) { return inputs[k * stride + first + r]; }, grads,
-                    pixels);
+      tile.multiply([&](int r, int64_t k) { return inputs[k * stride + first + r]; }, grads, pixels,
+                    lines);
+      lines.fetch_all();
       OSLO_UNROLLED
       for (int r = 0; r < kTileRows; ++r) {
         if (first + r >= total) break;
@@ -83,8 +87,12 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
     A* const grads = buffers[omp_get_thread_num()];
     A* const inputs = grads + kGroupPixels * kSlab<A>;
     PixelList pixels(step.pass, stencil, step.x, dtype, kGroupPatches);
+    Prefetcher prefetcher(step.pass, dtype, step.x, step.grad_out);
     for (int64_t first = range.begin; first < range.end; first += kGroupPatches) {
-      pixels.fill(patches, {first, std::min(first + kGroupPatches, range.end)});
+      const int64_t end = std::min(first + kGroupPatches, range.end);
+      pixels.fill(patches, {first, end});
+      prefetcher.start(patches, {end, std::min(end + kGroupPatches, range.end)},
+                       share.size() * ceil_div(w.taps * ins, kTileRows));
       for (int q = 0; q < step.pass.target_planes; ++q) {
         copy_inputs<T>(stencil.terms[q], pixels, pixels.targets(q), ins, inputs, stride);
         for (int slab = share.begin; slab < share.end; ++slab) {
@@ -92,7 +100,7 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
           const int columns = std::min(kSlab<A>, w.out_channels - channel);
           copy_grads<T>(step.grad_out, pixels, pixels.targets(q), channel, columns, grads);
           add_products(stencil.terms[q], ins, inputs, stride, grads, pixels.size(), columns,
-                       sums.slab(part, slab));
+                       sums.slab(part, slab), prefetcher);
         }
       }
     }

@@ -13,6 +13,17 @@ constexpr int kTileRows = kIsa == Backend::avx512 ? 8 : 6;
 template <class A>
 constexpr int kSlab = 2 * kLanes<A>;
 
+// Cache lines to prefetch.
+struct Lines {
+  const char* const* next;
+  int64_t count;
+
+  OSLO_INLINE void fetch_one() { __builtin_prefetch(*next++, 0, 2), --count; }
+  OSLO_INLINE void fetch_all() {
+    while (count > 0) fetch_one();
+  }
+};
+
 template <class A, int kVectors, int kRows = kTileRows>
 struct RegisterTile {
   Vector<A> sums[kRows][kVectors];
@@ -36,15 +47,13 @@ struct RegisterTile {
   OSLO_INLINE void write(A* slab) {
     for_each([&](Vector<A>& sum, int at) OSLO_INLINE_LAMBDA { store(slab + at, sum); });
   }
-  OSLO_INLINE void add_to(A* slab) {
-    for_each([&](Vector<A>& sum, int at)
-                 OSLO_INLINE_LAMBDA { store(slab + at, load(slab + at) + sum); });
-  }
 
-  // Adds left(row, k) * slab[k] for each k below `depth`.
+  // Adds left(row, k) * slab[k] for each k below `depth`. It prefetches one of `lines` for each k,
+  // since a burst would fill the miss queue and stall.
   template <class Left>
-  OSLO_INLINE void multiply(Left&& left, const A* slab, int64_t depth) {
+  OSLO_INLINE void multiply(Left&& left, const A* slab, int64_t depth, Lines& lines) {
     for (int64_t k = 0; k < depth; ++k, slab += kSlab<A>) {
+      if (lines.count > 0) lines.fetch_one();
       Vector<A> right[kVectors];
       OSLO_UNROLLED
       for (int v = 0; v < kVectors; ++v) right[v] = load(slab + v * kLanes<A>);

@@ -13,7 +13,14 @@ inline namespace OSLO_ISA {
 template <class A>
 void pack_weights(const Weight& weight, int slab, Range ins, A* packed);
 
-// The reverse.
+inline Weight some_taps(Weight weight, Range taps) {
+  weight.data = static_cast<char*>(weight.data) +
+                weight.offset(0, 0, taps.begin) * element_bytes(weight.dtype);
+  weight.taps = taps.size();
+  return weight;
+}
+
+// The reverse of `pack_weights`.
 template <class A>
 void unpack_weights(const Weight& weight, int slab, Range ins, const A* packed);
 

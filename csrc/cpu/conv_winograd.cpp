@@ -15,71 +15,110 @@ namespace {
 
 constexpr int kColumns = kSlab<float>, kStep = kLanes<float>;
 
-// The weights of one slab for one chunk of inputs, as (points, ins, kColumns).
-void transform_weights(const ConvStep& step, int q, int p, int slab, Range ins, float* points,
-                       float* packed) {
-  const int64_t size = ins.size() * kColumns, stride = point_stride(size);
-  pack_weights(step.weight, slab, ins, packed);
-  const float* taps[kWindow];
-  for (int place = 0; place < kWindow; ++place) {
-    const int tap = step.pass.tap(q, p, place);
-    taps[place] = tap < 0 ? nullptr : packed + tap * size;
-  }
-  for (int64_t at = 0; at < size; at += kStep) {
-    float* to = points + at;
-    transform<TapsToPoints>(
-        [&](int y, int x)
-            OSLO_INLINE_LAMBDA { return taps[3 * y + x] ? load(taps[3 * y + x] + at) : Floats{}; },
-        [&](int, int, Floats value) OSLO_INLINE_LAMBDA {
-          store(to, value);
-          to += stride;
-          hide_from_optimiser(to);
-        });
-  }
-}
+// The weights that join source plane p to target plane q, for one slab and one chunk of inputs.
+struct Piece {
+  int q, slab, p, chunk;
+};
 
-// One thread's buffers and work.
+// What all threads share.
+struct Layer {
+  const ConvStep& step;
+  Dtype dtype;
+  int slabs;
+  InputLayout layout;
+  uint64_t used[kMaxPlanePairs] = {};
+
+  int pieces_in_slab() const { return step.pass.source_planes * layout.chunks; }
+  int pieces() const { return slabs * step.pass.target_planes * pieces_in_slab(); }
+  // In the order of their use.
+  Piece piece(int index) const {
+    const int outer = index / pieces_in_slab(), inner = index % pieces_in_slab();
+    const int planes = step.pass.target_planes;
+    return {outer % planes, outer / planes, inner / layout.chunks, inner % layout.chunks};
+  }
+  int64_t piece_size() const { return kPoints * point_stride(layout.depth * kColumns); }
+  int64_t packed_size() const { return step.weight.taps * layout.depth * kColumns; }
+  int columns(int slab) const { return std::min(kColumns, step.out.channels - slab * kColumns); }
+};
+
 class Worker {
  public:
-  Worker(const ConvStep& step, Dtype dtype, const InputLayout& layout, int most, float* buffer)
-      : step_(step),
-        dtype_(dtype),
-        layout_(layout),
-        sums_stride_(point_stride(most * kColumns)),
-        sums_(buffer),
-        inputs_(buffer + kPoints * sums_stride_),
-        transform_input_(step.pass, step.x, dtype, layout),
-        prefetcher(step.pass, dtype, step.x, step.out, step.residual) {}
+  Worker(const Layer& layer, int most_patches, float* buffer)
+      : layer_(layer),
+        step_(layer.step),
+        layout_(layer.layout),
+        sums_stride_(point_stride(most_patches * kColumns)),
+        packed_(buffer),
+        sums_(packed_ + layer.packed_size()),
+        inputs_(sums_ + kPoints * sums_stride_),
+        transform_input_(step_.pass, step_.x, layer.dtype, layout_),
+        prefetcher_(step_.pass, layer.dtype, step_.x, step_.out, step_.residual) {}
 
-  static int64_t buffer_size(const Pass& pass, const InputLayout& layout, int most) {
-    return kPoints * point_stride(most * kColumns) + layout.offset(pass.source_planes, 0);
+  static int64_t buffer_size(const Layer& layer, int most_patches) {
+    return layer.packed_size() + kPoints * point_stride(most_patches * kColumns) +
+           layer.layout.offset(layer.step.pass.source_planes, 0);
   }
 
+  // Writes (points, inputs, kColumns).
+  void transform_weights(const Piece& piece, float* points) {
+    const Range ins = layout_.chunk(piece.chunk);
+    const int64_t size = ins.size() * kColumns, stride = point_stride(size);
+    const float* taps[kWindow];
+    Range needed{step_.weight.taps, 0};
+    for (int place = 0; place < kWindow; ++place) {
+      const int64_t tap = step_.pass.tap(piece.q, piece.p, place);
+      taps[place] = tap < 0 ? nullptr : packed_ + tap * size;
+      if (tap >= 0) needed = {std::min(needed.begin, tap), std::max(needed.end, tap + 1)};
+    }
+    pack_weights(some_taps(step_.weight, needed), piece.slab, ins, packed_ + needed.begin * size);
+    for (int64_t at = 0; at < size; at += kStep) {
+      transform<TapsToPoints>(
+          [&](int y, int x) OSLO_INLINE_LAMBDA {
+            return taps[3 * y + x] ? load(taps[3 * y + x] + at) : Floats{};
+          },
+          PointWriter{points + at, stride});
+    }
+  }
+
+  // Takes up a group, and marks its patches that are not tame in `wild`, unless that is null.
   void transform_inputs(const Patch* patches, int count, uint8_t* wild) {
-    count_ = count;
+    patches_ = patches, count_ = count;
     for (int n = 0; n < round_up(count, kTileRows); ++n) {
       const bool tame = transform_input_(patches[std::min(n, count - 1)], inputs_, n);
       if (!tame && wild && n < count) wild[n] = true;
     }
   }
 
-  // Adds one chunk's products at the points in `used`.
-  __attribute__((noinline)) void multiply(int p, int chunk, const float* weights, int columns,
-                                          uint64_t used) {
-    const int64_t depth = layout_.chunk(chunk).size(), row_stride = layout_.depth;
+  void prefetch_rows(const Patches& patches, Range next, int slabs) {
+    int64_t products = 0;
+    for (const uint64_t points : layer_.used) products += __builtin_popcountll(points);
+    prefetcher_.start(patches, next,
+                      products * layout_.chunks * slabs * ceil_div(count_, kTileRows));
+  }
+
+  void prefetch_weights(const Piece& next) {
+    prefetcher_.start(step_.weight, next.slab, layout_.chunk(next.chunk),
+                      kPoints * ceil_div(count_, kTileRows));
+  }
+
+  __attribute__((noinline)) void multiply(const Piece& piece, const float* weights) {
+    const uint64_t used = layer_.used[piece.q * step_.pass.source_planes + piece.p];
+    const int64_t depth = layout_.chunk(piece.chunk).size(), row_stride = layout_.depth;
     const int64_t weights_stride = point_stride(depth * kColumns);
-    visit_width<float>(columns, [&](auto vectors) OSLO_INLINE_LAMBDA {
+    const float* const inputs = inputs_ + layout_.offset(piece.p, piece.chunk);
+    visit_width<float>(layer_.columns(piece.slab), [&](auto vectors) OSLO_INLINE_LAMBDA {
       for (int point = 0; point < kPoints; ++point) {
         if (!(used >> point & 1)) continue;
-        const float* left = inputs_ + layout_.offset(p, chunk) + point * layout_.stride;
+        const float* left = inputs + point * layout_.stride;
         float* sums = sums_ + point * sums_stride_;
         for (int n = 0; n < count_; n += kTileRows) {
+          Lines lines = prefetcher_.take();
           RegisterTile<float, vectors> tile;
-          tile.clear();
-          prefetcher.step();
+          started_ >> point & 1 ? tile.read(sums) : tile.clear();
           tile.multiply([&](int r, int64_t k) { return left[r * row_stride + k]; },
-                        weights + point * weights_stride, depth);
-          started_ >> point & 1 ? tile.add_to(sums) : tile.write(sums);
+                        weights + point * weights_stride, depth, lines);
+          lines.fetch_all();
+          tile.write(sums);
           left += kTileRows * row_stride;
           sums += kTileRows * kColumns;
         }
@@ -88,47 +127,39 @@ class Worker {
     started_ |= used;
   }
 
-  __attribute__((noinline)) void store_outputs(const Patch* patches, int q, int channel,
-                                               int columns) {
+  // Follows the last piece of a slab.
+  __attribute__((noinline)) void store_outputs(int q, int slab) {
+    const int64_t stride = sums_stride_;
     for (int point = 0; point < kPoints; ++point) {
-      if (!(started_ >> point & 1)) std::fill_n(sums_ + point * sums_stride_, sums_stride_, 0.f);
+      if (!(started_ >> point & 1)) std::fill_n(sums_ + point * stride, stride, 0.f);
     }
     started_ = 0;
-    visit_narrow(dtype_, [&](auto element) {
-      const int64_t stride = sums_stride_;
-      for (int column = 0; column < columns; column += kStep) {
-        const Epilogue<decltype(element)> finish(step_, channel + column);
+    visit_narrow(layer_.dtype, [&](auto element) {
+      for (int column = 0; column < layer_.columns(slab); column += kStep) {
+        const Epilogue<decltype(element)> finish(step_, slab * kColumns + column);
         for (int n = 0; n < count_; ++n) {
-          const float* from = sums_ + n * kColumns + column;
-          const int32_t* const targets = patches[n].targets(step_.pass, q);
-          const int sample = patches[n].sample;
-          // Points are read in memory's order, so both y and x stand swapped here.
-          transform<PointsToOutputs>(
-              [&](int, int) OSLO_INLINE_LAMBDA {
-                const Floats value = load(from);
-                from += stride;
-                hide_from_optimiser(from);
-                return value;
-              },
-              [&](int x, int y, Floats value)
-                  OSLO_INLINE_LAMBDA { finish(sample, targets[y * kTileWidth + x], value); });
+          const int32_t* const targets = patches_[n].targets(step_.pass, q);
+          const int sample = patches_[n].sample;
+          transform<PointsToOutputs>(PointReader{sums_ + n * kColumns + column, stride},
+                                     [&](int x, int y, Floats value) OSLO_INLINE_LAMBDA {
+                                       finish(sample, targets[y * kTileWidth + x], value);
+                                     });
         }
       }
     });
   }
 
  private:
+  const Layer& layer_;
   const ConvStep& step_;
-  const Dtype dtype_;
   const InputLayout layout_;
   const int64_t sums_stride_;
-  float *const sums_, *const inputs_;
+  float *const packed_, *const sums_, *const inputs_;
   InputTransform transform_input_;
+  Prefetcher prefetcher_;
+  const Patch* patches_ = nullptr;
   int count_ = 0;
   uint64_t started_ = 0;  // the points whose sums hold something
-
- public:
-  Prefetcher prefetcher;
 };
 
 }  // namespace
@@ -136,66 +167,45 @@ class Worker {
 Patches winograd_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
                       const Context& context) {
   const Pass& pass = step.pass;
-  const int ins = step.weight.in_channels, outs = step.weight.out_channels;
-  const int slabs = ceil_div(outs, kColumns), pairs = pass.source_planes * pass.target_planes;
-  const int64_t weight_bytes = int64_t{kPoints} * pairs * ins * slabs * kColumns * sizeof(float);
-  const int threads = useful_threads(context, double(patches.size()) * weight_bytes / 4);
-  const bool resident = weight_bytes < 4 << 20;
-  const Schedule schedule(patches.size(), (resident ? 24 : 96), kTileRows, slabs, threads);
+  const int ins = step.weight.in_channels, slabs = ceil_div(step.out.channels, kColumns);
+  const int pairs = pass.source_planes * pass.target_planes;
+  const int64_t weight_count = int64_t{kPoints} * pairs * ins * slabs * kColumns;
+  const int threads = useful_threads(context, double(patches.size()) * weight_count);
+  const int count = patches.size();
+  const bool resident = weight_count < 2 << 20 && count > 96 * threads;
+  const int small = ins * pairs <= 64 ? 16 : 24;
+  const Schedule schedule(patches.size(), (resident ? small : 96), kTileRows, slabs, threads);
   const int most = schedule.largest_group();
-  const InputLayout layout(ins, std::min(round_up(ins, kStep), 64), most);
-
-  // A piece is the weights that one call of `multiply` takes.
-  const int pieces_in_slab = pass.source_planes * layout.chunks;
-  const int pieces = pass.target_planes * slabs * pieces_in_slab;
-  const Buffers<float> weights(context, resident ? pieces : threads,
-                               kPoints * point_stride(layout.depth * kColumns));
-  const int packed_size = step.weight.taps * layout.depth * kColumns;
-  const Buffers<float> buffers(context, threads,
-                               packed_size + Worker::buffer_size(pass, layout, most));
-  uint64_t used[kMaxPlanePairs];
-  int64_t products = 0;
+  const int depth = round_up(ceil_div(ins, ceil_div(ins, 64)), kStep);
+  Layer layer{step, dtype, slabs, InputLayout(ins, depth, most)};
   for (int pair = 0; pair < pairs; ++pair) {
-    used[pair] = points_in_use(pass, pair / pass.source_planes, pair % pass.source_planes);
-    products += __builtin_popcountll(used[pair]) * layout.chunks;
+    layer.used[pair] = points_in_use(pass, pair / pass.source_planes, pair % pass.source_planes);
   }
+  const Buffers<float> weights(context, resident ? layer.pieces() : threads, layer.piece_size());
+  const Buffers<float> buffers(context, threads, Worker::buffer_size(layer, most));
   std::vector<uint8_t> wild(patches.size());
-  const bool prefetch = resident;
 
 #pragma omp parallel num_threads(threads)
   {
-    const int thread = omp_get_thread_num();
-    const auto prepare = [&](int piece, float* to) {
-      const int slab = piece / pieces_in_slab, within = piece % pieces_in_slab;
-      transform_weights(step, slab / slabs, within / layout.chunks, slab % slabs,
-                        layout.chunk(within % layout.chunks), to, buffers[thread]);
-      return to;
-    };
+    const int thread = omp_get_thread_num(), per_slab = layer.pieces() / slabs;
+    Worker worker(layer, most, buffers[thread]);
     if (resident) {
 #pragma omp for
-      for (int piece = 0; piece < pieces; ++piece) prepare(piece, weights[piece]);
+      for (int n = 0; n < layer.pieces(); ++n) worker.transform_weights(layer.piece(n), weights[n]);
     }
-    Worker worker(step, dtype, layout, most, buffers[thread] + packed_size);
     schedule.share_out([&](int64_t index, Range share) {
       const Range group = schedule.group(index);
-      const Patch* const first = &patches[group.begin];
-      worker.transform_inputs(first, group.size(), share.begin == 0 ? &wild[group.begin] : nullptr);
-      if (prefetch) {
-        worker.prefetcher.start(patches, schedule.group(index + 1),
-                                products * share.size() * ceil_div(group.size(), kTileRows));
-      }
-      for (int q = 0; q < pass.target_planes; ++q) {
-        for (int slab = share.begin; slab < share.end; ++slab) {
-          const int columns = std::min(kColumns, outs - slab * kColumns);
-          for (int within = 0; within < pieces_in_slab; ++within) {
-            const int piece = (q * slabs + slab) * pieces_in_slab + within;
-            const int p = within / layout.chunks;
-            worker.multiply(p, within % layout.chunks,
-                            resident ? weights[piece] : prepare(piece, weights[thread]), columns,
-                            used[q * pass.source_planes + p]);
-          }
-          worker.store_outputs(first, q, slab * kColumns, columns);
+      worker.transform_inputs(&patches[group.begin], group.size(),
+                              share.begin == 0 ? &wild[group.begin] : nullptr);
+      if (resident) worker.prefetch_rows(patches, schedule.group(index + 1), share.size());
+      for (int n = share.begin * per_slab; n < share.end * per_slab; ++n) {
+        const Piece piece = layer.piece(n);
+        if (!resident) {
+          worker.transform_weights(piece, weights[thread]);
+          worker.prefetch_weights(layer.piece((n + 1) % layer.pieces()));
         }
+        worker.multiply(piece, weights[resident ? n : thread]);
+        if ((n + 1) % layer.pieces_in_slab() == 0) worker.store_outputs(piece.q, piece.slab);
       }
     });
   }

@@ -30,7 +30,7 @@ __attribute__((noinline)) bool transform_grads(const WeightGradStep& step, const
     Floats squares[2] = {};
     for (int column = 0; column < columns; column += kStep) {
       const int lanes = std::min(kStep, columns - column);
-      float* to = points + n * kColumns + column;
+
       transform<OutputsToPoints>(
           [&](int y, int x) OSLO_INLINE_LAMBDA {
             const int row = targets[y * kTileWidth + x];
@@ -39,11 +39,7 @@ __attribute__((noinline)) bool transform_grads(const WeightGradStep& step, const
             squares[y % 2] += value * value;
             return value;
           },
-          [&](int, int, Floats value) OSLO_INLINE_LAMBDA {
-            store(to, value);
-            to += stride;
-            hide_from_optimiser(to);
-          });
+          PointWriter{points + n * kColumns + column, stride});
     }
     tame &= is_tame(squares[0] + squares[1]);
   }
@@ -58,15 +54,16 @@ __attribute__((noinline)) void multiply(const float* inputs, int64_t inputs_stri
   visit_width<float>(columns, [&](auto vectors) OSLO_INLINE_LAMBDA {
     for (int point = 0; point < kPoints; ++point) {
       if (!(used >> point & 1)) continue;
-      prefetcher.step();
+      Lines lines = prefetcher.take();
       for (int in = 0; in < ins; in += kTileRows) {
         const float* const left = inputs + point * inputs_stride + in;
         RegisterTile<float, vectors> tile;
         tile.clear();
         tile.multiply([&](int r, int64_t k) { return left[k * kDepth + r]; },
-                      grads + point * grads_stride, count);
+                      grads + point * grads_stride, count, lines);
         tile.write(products + point * kProductsStride + in * kColumns);
       }
+      lines.fetch_all();
     }
   });
 }
@@ -98,14 +95,13 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
   const int threads = useful_threads(
       context, double(patches.size()) * 4 * w.taps * ins * round_up(w.out_channels, kStep));
   const PartialSums<float> sums(w, patches.size(), threads, context);
-  const int most = std::min<int64_t>(sums.largest_part(), 64);
+  const int most = std::min<int64_t>(sums.largest_part(), (ins <= 32 ? 32 : ins < 256 ? 48 : 64));
   const InputLayout layout(ins, kDepth, most);
   const int64_t grads_stride = point_stride(most * kColumns);
   const int64_t size =
       kPoints * (kProductsStride + grads_stride) + layout.offset(pass.source_planes, 0);
   const Buffers<float> buffers(context, threads, size);
   std::atomic<bool> tame = true;
-  const bool prefetch = 1;
 
   sums.compute([&](int part, Range range, Range share) {
     float* const products = buffers[omp_get_thread_num()];
@@ -126,9 +122,9 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
       for (int n = 0; n < count; ++n) {
         if (!transform_input(first[n], inputs, n)) tame = false;
       }
-      if (prefetch)
-        prefetcher.start(patches, group_at(index + 1),
-                         share.size() * layout.chunks * w.taps / kWindow * kPoints);
+
+      prefetcher.start(patches, group_at(index + 1),
+                       share.size() * layout.chunks * w.taps / kWindow * kPoints);
       for (int q = 0; q < pass.target_planes; ++q) {
         for (int slab = share.begin; slab < share.end; ++slab) {
           const int channel = slab * kColumns,

@@ -18,11 +18,7 @@ OSLO_INLINE Floats transform_window(const float* const* rows, int64_t channel, f
         squares[y % 2] += value * value;
         return value;
       },
-      [&](int, int, Floats value) OSLO_INLINE_LAMBDA {
-        store(to, value);
-        to += stride;
-        hide_from_optimiser(to);
-      });
+      PointWriter{to, stride});
   return squares[0] + squares[1];
 }
 
@@ -35,11 +31,11 @@ InputTransform::InputTransform(const Pass& pass, const Rows& x, Dtype dtype,
       dtype_(dtype),
       layout_(layout),
       padded_(round_up(layout.channels, kStep)),
-      rows_((1 + kPoints) * padded_) {}
+      rows_((1 + kPoints) * padded_ / kStep) {}
 
 bool InputTransform::operator()(const Patch& patch, float* points, int slot) {
   const int channels = layout_.channels, depth = layout_.depth;
-  const float* const zeros = rows_.data();
+  float* const zeros = reinterpret_cast<float*>(rows_.data());
   Floats squares = {};
   for (int p = 0; p < pass_.source_planes; ++p) {
     const int32_t* const cells = patch.sources(pass_, p);
@@ -51,9 +47,10 @@ bool InputTransform::operator()(const Patch& patch, float* points, int slot) {
     }
     if (dtype_ != Dtype::float32 || channels != padded_) {
       visit_narrow(dtype_, [&](auto element) {
+        const int padded = padded_;
         for (int n = 0; n < kPoints; ++n) {
           if (rows[n] == zeros) continue;
-          float* const wide = &rows_[(1 + n) * padded_];
+          float* const wide = zeros + (1 + n) * padded;
           widen_row(wide, reinterpret_cast<const decltype(element)*>(rows[n]), channels);
           rows[n] = wide;
         }

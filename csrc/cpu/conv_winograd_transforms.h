@@ -98,6 +98,29 @@ OSLO_INLINE void transform(Get&& get, Put&& put) {
   }
 }
 
+// A `put` for points that lie `stride` apart.
+struct PointWriter {
+  float* next;
+  int64_t stride;
+
+  OSLO_INLINE void operator()(int, int, Floats value) {
+    store(next, value);
+    hide_from_optimiser(next += stride);
+  }
+};
+
+// A `get` for them. It reads in memory's order, which transposes: `put` then takes (x, y, value).
+struct PointReader {
+  const float* next;
+  int64_t stride;
+
+  OSLO_INLINE Floats operator()(int, int) {
+    const Floats value = load(next);
+    hide_from_optimiser(next += stride);
+    return value;
+  }
+};
+
 // The transforms smear a NaN, an infinity or healpy's UNSEEN over a whole patch. The argument is
 // a sum of the squares of a patch's values.
 OSLO_INLINE bool is_tame(Floats squares) { return lane_sum(squares) < 1e24f; }
@@ -151,7 +174,7 @@ class InputTransform {
   const Dtype dtype_;
   const InputLayout layout_;
   const int padded_;
-  std::vector<float> rows_;  // zeros, then room to widen or pad the rows of one window
+  std::vector<Floats> rows_;  // zeros, then room to widen or pad the rows of one window
 };
 
 }  // namespace OSLO_ISA
