@@ -9,6 +9,7 @@
 #include "common/dlpack.h"
 #include "common/hierarchy.h"
 #include "common/windows.h"
+#include "common/resample.h"
 
 namespace py = pybind11;
 
@@ -115,6 +116,7 @@ PYBIND11_MODULE(_C, module) {
   define_op(module, "conv_weight_grad", &weight_grad_args);
   define_op(module, "hierarchy", &hierarchy_args);
   define_op(module, "windows", &windows_args);
+  define_op(module, "resample", &resample_args);
 }
 
 }  // namespace oslo

@@ -1,0 +1,60 @@
+// Resampling on the CPU: threads share runs of rings, or tiles of the photo.
+#include "common/resample.h"
+
+#include <omp.h>
+
+#include "common/backend.h"
+
+namespace oslo {
+namespace {
+
+constexpr int kBlended = 64;  // elements of a row at a time
+constexpr int kTile = 64;     // a photo's row crosses the faces' rows, so tiles keep those cached
+
+void to_sphere(const ResampleArgs& args, const Context& context) {
+  const int size = args.width * args.channels;
+  const size_t room = ceil_div(size, kBlended) * kBlended;
+  auto* const rows = static_cast<float*>(context.scratch(context.threads * room * sizeof(float)));
+#pragma omp parallel for schedule(dynamic, 32) num_threads(context.threads) firstprivate(args)
+  for (int ring = 1; ring < 4 * args.nside; ++ring) {
+    float* const blended = rows + omp_get_thread_num() * room;
+    const RingFilter filter = ring_filter(args, ring);
+    visit_photo(args, [&](auto element) {
+      for (int first = 0; first < size; first += kBlended) {
+        blend_rows<decltype(element), kBlended>(args, filter, first, 1, blended);
+      }
+    });
+    visit_lanes(args, [&](auto lanes) {
+      for (int index = 0; index < filter.pixels; ++index) {
+        filter_ring<lanes.value>(args, filter, index, blended);
+      }
+    });
+  }
+}
+
+void to_photo(const ResampleArgs& args, const Context& context) {
+#pragma omp parallel for schedule(dynamic) num_threads(context.threads) firstprivate(args)
+  for (int top = 0; top < args.height; top += kTile) {
+    const int rows = smaller(kTile, args.height - top);
+    double rings[kTile];
+    for (int j = 0; j < rows; ++j) rings[j] = ring_of_row(args, top + j);
+    visit_lanes(args, [&](auto lanes) {
+      for (int left = 0; left < args.width; left += kTile) {
+        for (int j = 0; j < rows; ++j) {
+          for (int column = left; column < smaller(left + kTile, args.width); ++column) {
+            interpolate<lanes.value>(args, rings[j], top + j, column);
+          }
+        }
+      }
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+void run<kIsa>(const ResampleArgs& args, const Context& context) {
+  args.to_photo ? to_photo(args, context) : to_sphere(args, context);
+}
+
+}  // namespace oslo

@@ -1,0 +1,99 @@
+import healpy
+import numpy as np
+import pytest
+import torch
+from checks import assert_matches
+
+from oslo_ext import View, reorder
+from oslo_ext.functional import equirectangular_to_healpix, healpix_to_equirectangular
+from oslo_ext.ops.resample import photo_to_sphere, sphere_to_photo
+from oslo_ext.reference import resample as reference
+
+WHOLE = View()
+
+
+def image_of_directions(height, width, view=WHOLE):
+    longitude = np.interp(np.arange(width) + 0.5, [0, width], [view.west, view.east])
+    latitude = np.interp(np.arange(height) + 0.5, [0, height], [view.north, view.south])
+    vectors = healpy.ang2vec(*map(np.ravel, np.meshgrid(longitude, latitude)), lonlat=True)
+    return torch.from_numpy(vectors.T.reshape(3, height, width)).float()
+
+
+def map_of_directions(nside):
+    return torch.from_numpy(np.stack(healpy.pix2vec(nside, np.arange(12 * nside**2)))).float()
+
+
+@pytest.mark.parametrize(
+    ("nside", "shape"),
+    [(1, (1, 1, 1)), (2, (3, 3, 5)), (7, (4, 16, 32)), (3, (1, 37, 75)), (9, (3, 9, 20))],
+)
+def test_to_the_sphere_matches_the_reference(device, nside, shape):
+    image = torch.randn(shape)
+    actual = equirectangular_to_healpix(image.to(device), nside, "ring")
+    assert_matches(actual, reference.equirectangular_to_healpix(image, nside), 1e-3)
+
+
+@pytest.mark.parametrize(("nside", "height", "width"), [(5, 9, 20), (12, 17, 36), (20, 35, 12)])
+def test_to_the_image_matches_the_reference(device, nside, height, width):
+    x = torch.randn(4, 12 * nside**2)
+    actual = healpix_to_equirectangular(x.to(device), height, width, "ring").cpu()
+    expected = reference.healpix_to_equirectangular(x, height, width)
+    known = expected.isfinite()
+    assert known.any()
+    assert_matches(actual[known], expected[known], 1e-3)
+
+
+def test_nothing_is_shifted_or_mirrored(device):
+    nside, pixel = 16, 2 * np.pi / 64
+    image, signal = image_of_directions(32, 64), map_of_directions(nside)
+    assert_matches(equirectangular_to_healpix(image.to(device), nside, "ring"), signal, pixel / 30)
+    back = healpix_to_equirectangular(signal.to(device), 32, 64, "ring").cpu()
+    assert_matches(back, image, pixel / 3)
+    assert (back - image).abs().mean() < pixel / 50
+
+
+def test_a_partial_view_may_cross_the_date_line(device):
+    view = View(120, 250, -20, 60)
+    image = image_of_directions(24, 39, view)
+    back = healpix_to_equirectangular(map_of_directions(20).to(device), 24, 39, "ring", view)
+    assert_matches(back, image, 0.01)
+    signal = equirectangular_to_healpix(image.to(device), 20, "ring", view)
+    inside = healpy.query_disc(20, healpy.ang2vec(185, 20, lonlat=True), 0.4)
+    assert_matches(signal[:, inside], map_of_directions(20)[:, inside], 0.002)
+
+
+@pytest.mark.parametrize("order", ["nested", "xy"])
+def test_orders_and_batches_agree(order):
+    images = torch.randn(2, 2, 16, 32, dtype=torch.float64) * 1e6
+    ring = torch.stack([equirectangular_to_healpix(image, 8, "ring") for image in images])
+    signal = equirectangular_to_healpix(images, 8, order)
+    assert signal.dtype == images.dtype
+    assert_matches(reorder(signal, order, "ring"), ring, 1e-6)
+    back = healpix_to_equirectangular(signal, 16, 32, order)
+    assert_matches(back, healpix_to_equirectangular(ring, 16, 32, "ring"), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float32])
+@pytest.mark.parametrize(("channels", "lanes"), [(1, 1), (3, 3), (3, 4)])
+def test_lost_detail_is_added_back_above_the_knee(device, dtype, channels, lanes):
+    photo = torch.randint(256, (11, 22, channels)).to(dtype).to(device)
+    sphere = photo_to_sphere(photo, 3, WHOLE, lanes)
+    assert_matches(sphere[:, :channels], photo_to_sphere(photo.float(), 3, WHOLE), 1e-6)
+
+    def back(*original):
+        return sphere_to_photo(sphere, torch.empty_like(photo), WHOLE, *original)
+
+    assert_matches(back((photo, sphere), 0.0), photo.float(), 1e-6)
+    assert_matches(back((photo, sphere), 1e-3), photo.float(), 1e-4)
+    assert_matches(back((photo, sphere), 1e9), back().float(), 1e-6)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="no gradient"):
+        equirectangular_to_healpix(torch.ones(1, 4, 8, requires_grad=True), 2)
+    with pytest.raises(TypeError, match="floating-point"):
+        equirectangular_to_healpix(torch.ones(1, 4, 8, dtype=torch.uint8), 2)
+    with pytest.raises(ValueError, match="not a whole HEALPix sphere"):
+        healpix_to_equirectangular(torch.ones(1, 13), 4, 8)
+    with pytest.raises(ValueError, match="north must lie above south"):
+        View(south=10, north=-10)
