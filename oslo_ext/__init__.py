@@ -10,6 +10,9 @@ _NAMES = {
     ".functional.hierarchy": ["reorder"],
     ".geometry.grid": ["Grid"],
     ".layers.bilateral": ["BilateralFilter", "SphereBilateralFilter"],
+    ".geometry.view": ["View"],
+    ".jobs.panorama": ["denoise_panorama"],
+    ".jobs.sky_map": ["denoise_map"],
     ".layers.conv": ["SphereConv2d", "SphereConvTranspose2d", "SphereSubpixelConv2d"],
     ".layers.hierarchy": [
         "SphereAvgPool2d",

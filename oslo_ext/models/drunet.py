@@ -41,6 +41,8 @@ class SphereDRUNet(StoredModel):
         blocks: residual blocks in each stage: one number, or one for each scale.
         scale_kernel: 3 changes scale with 9-tap convolutions, strided on the way down and with a
             pixel-shuffle on the way up. 2 uses the planar DRUNet's cheaper 2x2 convolutions.
+        residual: adds the input to the output, so that the layers predict the noise alone. That
+            keeps fine detail exact in half precision.
     """
 
     stored_as = "sphere_drunet"
@@ -51,6 +53,7 @@ class SphereDRUNet(StoredModel):
         widths: Sequence[int] = (64, 128, 256, 512),
         blocks: int | Sequence[int] = 4,
         scale_kernel: int = 3,
+        residual: bool = False,
     ) -> None:
         super().__init__()
         blocks = [blocks] * len(widths) if isinstance(blocks, int) else list(blocks)
@@ -58,12 +61,13 @@ class SphereDRUNet(StoredModel):
             raise ValueError(f"give one count of blocks for each of the widths {widths}: {blocks}")
         if scale_kernel not in (2, 3):
             raise ValueError(f"scale_kernel must be 2 or 3, not {scale_kernel}")
-        self.channels = channels
+        self.channels, self.residual = channels, residual
         self.config = {
             "channels": channels,
             "widths": list(widths),
             "blocks": blocks,
             "scale_kernel": scale_kernel,
+            "residual": residual,
         }
         steps = list(pairwise(widths))
         upsampling = SphereSubpixelConv2d if scale_kernel == 3 else SphereConvTranspose2d
@@ -103,7 +107,8 @@ class SphereDRUNet(StoredModel):
         for up, decoder in zip(self.ups[::-1], self.decoders[::-1], strict=True):
             features = up(features + skips.pop(), grids[-1])
             features = decoder(features, grids.pop())
-        return shaped_like(x, self.tail(features + skips.pop(), grid))
+        out = self.tail(features + skips.pop(), grid)
+        return shaped_like(x, out + signal if self.residual else out)
 
 
 def _noise_map(sigma: float | Tensor, signal: Tensor) -> Tensor:

@@ -1,0 +1,83 @@
+"""Measures the noise in an image from its flattest patches."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_PATCH = 16
+_MAX_PATCHES = 8192
+_BRIGHTNESS_BINS = 8
+_FLATTEST = 0.1  # the share of each bin that is measured
+_WHITE_WITHIN = 1.25  # noise is white unless all bands hold this much more than the finest does
+
+
+@cache
+def dct_matrix(size: int, device: torch.device) -> Tensor:
+    """The orthonormal DCT-II: one row for each frequency."""
+    index = torch.arange(size, dtype=torch.float64, device="cpu")
+    matrix = torch.cos(math.pi * index[:, None] * (index + 0.5) / size)
+    return (matrix / matrix.norm(dim=1, keepdim=True)).to(device, torch.float32)
+
+
+def sample_patches(images: Tensor) -> Tensor:
+    """Evenly spread float32 (patches, channels, size, size) of (n, height, width, channels)."""
+    count, height, width, channels = images.shape
+    size = min(_PATCH, height, width)
+    thinning = max(math.sqrt(count * height * width / size**2 / _MAX_PATCHES), 1)
+
+    def spread(length: int, parts: int) -> Tensor:
+        parts = parts if length >= parts * size else 1
+        each = max(int(length // parts / size / thinning), 1)
+        index = torch.arange(parts * each, device=images.device)
+        starts = index // each * (length // parts) + index % each * (length // parts // each)
+        return starts[:, None] + torch.arange(size, device=images.device)
+
+    # The same columns in each quarter, so that a quarter turn changes nothing.
+    rows, columns = spread(height, 1)[:, None, :, None], spread(width, 4)[:, None, :]
+    if images.dtype == torch.uint16:  # which torch cannot index on every device
+        patches = images.view(torch.int16)[:, rows, columns].int() & 0xFFFF
+    else:
+        patches = images[:, rows, columns]
+    return patches.reshape(-1, size, size, channels).permute(0, 3, 1, 2).float()
+
+
+def photo_noise(photo: Tensor) -> Tensor:
+    """`patch_noise` of (height, width, channels), less the rows that the poles stretch."""
+    polar = photo.shape[0] // 6 if photo.shape[0] >= 3 * _PATCH else 0
+    return patch_noise(sample_patches(photo[None, polar : photo.shape[0] - polar]))
+
+
+def patch_noise(patches: Tensor, *, white: bool = False) -> Tensor:
+    """The typical standard deviation of the noise, without waiting for a GPU.
+
+    Half of a patch's DCT coefficients say whether it is flat, and the other half are measured, so
+    that the choice does not favour patches whose noise happens to be weak. A camera's noise varies
+    with brightness: each range of brightness is measured by itself, and the median is taken.
+    `white` measures the finest band alone, and so takes no smooth signal for correlated noise.
+    """
+    count, _, size, _ = patches.shape
+    if count == 0 or size < 4:
+        return patches.new_zeros(())
+    dct = dct_matrix(size, patches.device)
+    means = patches.mean((2, 3), keepdim=True)
+    varying = patches - means
+    scale = varying.abs().amax().clamp(min=1e-30)  # keeps squares within float32
+    power = (dct @ (varying / scale) @ dct.T).square().mean(1).flatten(1)
+
+    index = torch.arange(size, device=patches.device)
+    frequency = (index[:, None] + index).flatten()
+    half = frequency % 2 == 0
+    bands = torch.stack([frequency > size // 8, frequency >= size - 1])
+    masks = torch.stack([bands & half, bands & ~half], 1).float()
+    energy = power @ (masks / masks.sum(-1, keepdim=True)).flatten(0, 1).T
+
+    bins = min(_BRIGHTNESS_BINS, max(count // 64, 1))
+    by_brightness = means.mean((1, 2, 3)).argsort()[: count // bins * bins]
+    energy = energy[by_brightness].view(bins, -1, 2, 2)  # bin, patch, band, half
+    kept = max(int(energy.shape[1] * _FLATTEST), 1)
+    flattest = energy[:, :, :1].argsort(1)[:, :kept].expand(-1, -1, 2, -1)
+    levels = energy.flip(-1).gather(1, flattest).mean((1, 3)).sort(0).values[(bins - 1) // 2].sqrt()
+    whole, finest = levels[0], levels[1]
+    return scale * (finest if white else finest.where(whole < _WHITE_WITHIN * finest, whole))

@@ -1,0 +1,124 @@
+"""Runs a SphereDRUNet over a whole sphere in bounded memory."""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..geometry.grid import Grid
+from ..models.drunet import SphereDRUNet
+from .blocks import Block, cut
+from .noise_map import for_each_pixel
+
+_CPU_BYTES = 3 << 29  # for the network's features
+_MAX_PIXELS = 52_000_000  # whose plans still fit their cache
+_PARTIAL_PIXELS = 384**2  # small blocks follow the outline of a partial view
+_LIVE_FEATURES = 6  # maps of the finest scale that exist at once, with the coarser ones
+_LARGEST_CHANGE = (
+    10  # times the noise level, so that no range of values can lead the network astray
+)
+
+
+def check_levels(sigma: float | None, strength: float) -> None:
+    for name, value in ("sigma", 0.0 if sigma is None else sigma), ("strength", strength):
+        if not (math.isfinite(value) and value >= 0):
+            raise ValueError(f"{name} must be a finite number, zero or more, not {value}")
+
+
+@cache
+def _shipped(device: torch.device) -> SphereDRUNet:
+    with torch.inference_mode(False):
+        return SphereDRUNet.pretrained().to(device)
+
+
+def model_on(device: torch.device, model: SphereDRUNet | None) -> SphereDRUNet:
+    """The shipped model, or the caller's, which is left where it is."""
+    if model is None:
+        return _shipped(device)
+    if not isinstance(model, SphereDRUNet) or model.channels not in (1, 3):
+        raise TypeError("model must be a SphereDRUNet of 1 or 3 channels: see SphereDRUNet.load")
+    if (model.head.weight.device, model.head.weight.dtype) == (device, torch.float32):
+        return model
+    return copy.deepcopy(model).to(device, torch.float32)
+
+
+def nside_step(model: SphereDRUNet) -> int:
+    return 2 ** len(model.downs)
+
+
+def _pixels_at_once(model: SphereDRUNet, device: torch.device) -> int:
+    features = _LIVE_FEATURES * model.head.out_channels * (3 // model.channels)
+    if device.type == "cpu":
+        return _CPU_BYTES // (4 * features)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = 0.8 * (torch.cuda.mem_get_info(device)[0] + cached)
+    # In powers of two, so that blocks and their plans stay the same from call to call.
+    return min(2 ** int(math.log2(max(free / (2 * features + 128), 1))), _MAX_PIXELS)
+
+
+def denoise_sphere(
+    model: SphereDRUNet,
+    noisy: Tensor,
+    noise_map: Tensor,
+    strength: float = 1.0,
+    *,
+    wanted: Callable[[Block], bool] | None = None,
+    max_pixels: int | None = None,
+    progress: bool = False,
+) -> Tensor:
+    """Denoises float32 (pixels, lanes) in xy order. A fourth lane is padding.
+
+    Args:
+        noise_map: (3, nside, nside), for the northern, equatorial and southern faces.
+        strength: below 1, the share of the noise to remove; above 1, a factor on its level.
+        wanted: blocks for which this is false stay noisy.
+    """
+    whole, step = Grid.whole(len(noisy), "xy"), nside_step(model)
+    nside, channels = whole.nside, min(noisy.shape[1], 3)
+    max_pixels = max_pixels or _pixels_at_once(model, noisy.device)
+    # A network with no path from input to output expects a picture as it is.
+    centre = noisy.mean(0) * model.residual
+
+    def denoised(values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
+        change = _change(model, (values - centre)[:, :channels], levels * max(strength, 1), grid)
+        values = values.clone()
+        values[:, :channels].add_(change, alpha=min(strength, 1))
+        return values
+
+    bar = partial(tqdm, desc="denoising", leave=False, unit="block", disable=not progress)
+    if wanted is not None and nside**2 > _PARTIAL_PIXELS / 4:
+        blocks = list(filter(wanted, cut(nside, step, min(max_pixels, _PARTIAL_PIXELS))))
+    elif len(noisy) > max_pixels or nside % step:
+        blocks = cut(nside, step, max_pixels)
+    else:
+        with bar(total=1):
+            return denoised(noisy, for_each_pixel(noise_map), whole)
+    out = noisy.clone()
+    for block in bar(blocks):
+        grid, square = block.layout(step, noisy.device)
+        there = square >= 0
+        rows = square.flatten() if grid.npix == square.numel() else square[there]
+        levels = noise_map.take(rows // (4 * nside**2) * nside**2 + rows % nside**2)
+        values = denoised(noisy.index_select(0, rows), levels[:, None], grid)
+        if len(rows) < square.numel():
+            values = values.index_select(0, there.flatten().cumsum(0).sub_(1).clamp_(min=0))
+        block.place(out).copy_(block.core(values.unflatten(0, square.shape)))
+    return out
+
+
+def _change(model: SphereDRUNet, values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
+    """What the network adds to (pixels, channels). It has no biases, so any scale suits it."""
+    low, high = values.aminmax()
+    scale = torch.maximum(torch.maximum(-low, high), levels.amax()).clamp(min=1e-30)
+    x = (values / scale).T[:, None] if model.channels == 1 else (values / scale).T[None]
+    with torch.autocast(values.device.type, torch.float16, enabled=values.is_cuda):
+        y = model(x.expand(-1, model.channels, -1), (levels / scale).T[None], grid)
+    change = (y - x).flatten(0, 1).T
+    if values.shape[1] == 1:
+        change = change.mean(1, keepdim=True)
+    limit = _LARGEST_CHANGE * levels
+    return change.mul_(scale).clamp_(-limit, limit)
