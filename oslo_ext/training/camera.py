@@ -1,0 +1,81 @@
+"""A simulated camera: sensor noise in linear light, then all that a camera does to that noise."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from .draws import Draws, constant, mix_channels
+from .jpeg import compress
+
+_TOE = 0.055  # keeps the tone curve's slope finite at black
+
+
+def photograph(clean: Tensor, level: float, draws: Draws) -> Tensor:
+    """(3, height, width) in [0, 1], with sides that are multiples of 16, as a random camera with
+    noise of about `level` would save it. The scene is not blurred, so `clean` stays the truth."""
+    gamma = draws.uniform(1.6, 2.4)
+    lifted = clean + _TOE
+    linear = lifted**gamma
+    balance = [draws.uniform(1, 2.4), 1, draws.uniform(1, 2.4)] if draws.chance(0.7) else [1] * 3
+    gains = constant(balance, clean.device)[:, None, None]
+    read = draws.log_uniform(3e-4, 0.1)
+    noise = _grain(clean, draws) * (gains * (linear + read * gains)).sqrt()
+    saturation = draws.uniform(0, 0.7) if draws.chance(0.6) else 0
+    noise = mix_channels(np.eye(3) * (1 + saturation) - saturation / 3, noise)
+    if draws.chance(0.4):  # the camera's own denoiser leaves weak, blotchy colour noise
+        luma = noise.mean(0, keepdim=True)
+        noise = luma + _blur(noise - luma, draws.uniform(0.6, 2.5)) * draws.uniform(0.5, 2.5)
+
+    shown = (noise * lifted / linear).square().mean().sqrt() / gamma
+    noisy = (linear + noise * (level / shown)).clamp(min=0) ** (1 / gamma) - _TOE
+    noisy = noisy.clamp(0, 1)
+    if draws.chance(0.85):
+        return compress(noisy, 99 - 50 * draws.uniform(0, 1) ** 1.7, draws.chance(0.7))
+    return (noisy * 255).round() / 255
+
+
+def _grain(like: Tensor, draws: Draws) -> Tensor:
+    """Noise with the correlation that demosaicing, stitching, blur and sharpening give it."""
+    _, height, width = like.shape
+    zoom = draws.uniform(1, 1.8) if draws.chance(0.3) else 1
+    noise = draws.noise(3, 2 * math.ceil(height / zoom / 2), 2 * math.ceil(width / zoom / 2))
+    if draws.chance(0.5):
+        noise = _demosaiced(noise[0], draws.uniform(0, 1) if draws.chance(0.6) else 0)
+    if zoom > 1:
+        noise = functional.interpolate(noise[None], (height, width), mode="bilinear")[0]
+    if draws.chance(0.5):
+        noise = _blur(noise, draws.uniform(0.3, 1.1))
+    if draws.chance(0.2):
+        noise = noise + (noise - _blur(noise, 1.0)) * draws.uniform(0.3, 1.5)
+    return noise
+
+
+def _demosaiced(mosaic: Tensor, shared_detail: float) -> Tensor:
+    """Bilinear, from a Bayer pattern. Better methods share fine detail among the colours."""
+    planes = mosaic.new_zeros(3, *mosaic.shape)
+    for colour, y, x in (0, 0, 0), (1, 0, 1), (1, 1, 0), (2, 1, 1):
+        planes[colour, y::2, x::2] = mosaic[y::2, x::2]
+    tent = [0.5, 1, 0.5]
+    colours = _filtered(planes, tent)
+    colours[1] = planes[1] + (colours[1] - planes[1]) * (planes[1] == 0) / 2
+    return colours + shared_detail * (mosaic - _filtered(mosaic, tent) / 4)
+
+
+def _blur(image: Tensor, sigma: float) -> Tensor:
+    reach = math.ceil(2 * sigma)
+    weights = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
+    return _filtered(image, (weights / weights.sum()).tolist())
+
+
+def _filtered(image: Tensor, weights: list[float]) -> Tensor:
+    """A separable filter as shifted sums: cuDNN would plan anew for every size of image."""
+    reach = len(weights) // 2
+    padded = functional.pad(image, (reach,) * 4)
+    for dim in -1, -2:
+        total = padded.narrow(dim, 0, image.shape[dim]) * weights[0]
+        for offset, weight in enumerate(weights[1:], 1):
+            total.add_(padded.narrow(dim, offset, image.shape[dim]), alpha=weight)
+        padded = total
+    return padded

@@ -1,0 +1,148 @@
+"""Trains a SphereDRUNet on a folder of clean panoramas."""
+
+import os
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..jobs.panorama import denoise_panorama
+from ..models.drunet import SphereDRUNet
+from .draws import Draws
+from .loop import is_leader, train
+from .panorama_pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair, paper_pair
+from .panorama_patches import PatchLayout, PatchPool
+from .panorama_photos import PhotoStream, list_photos, read_panorama
+from .panorama_scores import panorama_score
+from .recipe import Recipe
+
+WEIGHTS_NAME = "sphere_drunet.safetensors"
+_VALIDATION_SIGMA = 30
+_ERROR_FLOOR = 0.5 / 255  # errors far below this count for little
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A network, its data and its recipe.
+
+    Attributes:
+        model: the arguments of SphereDRUNet.
+        mixed: every kind of noise, on random views, across seams, with each patch's root mean
+            square error as the loss. Otherwise the paper's: white noise, inside faces, L1.
+        batch: samples to an update. A mixed sample is 18 patches.
+        pool, renew_every: spheres to cut patches from, and the steps between two new ones.
+        held_out: photos kept for validation, at most a fifth of the folder.
+    """
+
+    model: dict[str, Any]
+    recipe: Recipe
+    mixed: bool
+    nside: int
+    patch: int
+    batch: int
+    pool: int
+    renew_every: int
+    held_out: int = 3
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if min(self.nside, self.batch, self.pool, self.renew_every) < 1 or self.seed < 0:
+            raise ValueError("nside, batch and pool must be positive, and the seed not negative")
+
+
+PRESETS = {
+    "shipped": Preset(
+        {"widths": (32, 64, 128, 256), "blocks": (1, 1, 2, 1), "scale_kernel": 2, "residual": True},
+        Recipe(
+            80_000, 5e-4, warmup_steps=300, betas=(0.9, 0.99), weight_decay=0.02, clip_norm=0.25
+        ),
+        mixed=True,
+        nside=384,
+        patch=128,
+        batch=2,
+        pool=36,
+        renew_every=10,
+    ),
+    "paper": Preset(
+        {},
+        Recipe(300_000, 5e-5, halve_every=50_000),
+        mixed=False,
+        nside=1024,
+        patch=256,
+        batch=8,
+        pool=8,
+        renew_every=20,
+    ),
+}
+
+
+def split_photos(paths: list[Path], held_out: int) -> tuple[list[Path], list[Path]]:
+    """Those to train on, and those to validate on, which are spread through the names."""
+    count = min(held_out, len(paths) // 5)
+    validation = [paths[(2 * index + 1) * len(paths) // (2 * count)] for index in range(count)]
+    return [path for path in paths if path not in validation], validation
+
+
+def patch_pool(
+    paths: list[Path], preset: Preset, layout: PatchLayout, device: torch.device
+) -> PatchPool:
+    photos = PhotoStream(paths, 8 * preset.nside, device, preset.seed)
+    pair = mixed_pair if preset.mixed else paper_pair
+
+    def sphere(number: int) -> Tensor:
+        return pair(photos(number), preset.nside, Draws((preset.seed, 1, number), device))
+
+    return PatchPool(sphere, layout, preset.batch, preset.pool, preset.renew_every, preset.seed)
+
+
+def train_panorama(
+    photos: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    preset: Preset,
+    device: torch.device,
+    *,
+    progress: bool = True,
+) -> SphereDRUNet:
+    """Trains, or resumes, in `folder`, and writes the weights there in float16."""
+    paths, held_out = split_photos(list_photos(photos), preset.held_out)
+    scenes = [read_panorama(path, 4 * preset.nside) for path in held_out]
+    layout = PatchLayout(preset.nside, preset.patch, preset.mixed, device)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(preset.seed)
+        model = SphereDRUNet(**preset.model)
+    if model.residual:
+        model.tail.weight.data.mul_(0.1)  # starts near the identity
+
+    def loss(model: SphereDRUNet, batch: Tensor) -> Tensor:
+        noisy, clean, noise_map = (batch[..., part].mT for part in (NOISY, CLEAN, NOISE_MAP))
+        error = model(noisy, noise_map, layout.grid) - clean
+        if not preset.mixed:
+            return error.abs().mean()
+        return (layout.patch_means(error.square().mean(1)) + _ERROR_FLOOR**2).sqrt().mean()
+
+    def validate(model: SphereDRUNet) -> dict[str, float]:
+        sigma = _VALIDATION_SIGMA
+        denoise = partial(denoise_panorama, sigma=sigma / 255, model=model, device=device)
+        scores = [panorama_score(clean, sigma, seed, denoise) for seed, clean in enumerate(scenes)]
+        return {"ws_psnr": fmean(scores)}
+
+    settings = {**asdict(preset), "photos": [path.name for path in paths]}
+    del settings["recipe"]
+    train(
+        model,
+        patch_pool(paths, preset, layout, device),
+        loss,
+        preset.recipe,
+        folder,
+        device,
+        validate=validate if scenes else None,
+        settings=settings,
+        progress=progress,
+    )
+    if is_leader():
+        model.save(Path(folder, WEIGHTS_NAME), torch.float16)
+    return model
