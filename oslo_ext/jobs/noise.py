@@ -21,21 +21,21 @@ def dct_matrix(size: int, device: torch.device) -> Tensor:
     return (matrix / matrix.norm(dim=1, keepdim=True)).to(device, torch.float32)
 
 
-def sample_patches(images: Tensor) -> Tensor:
-    """Evenly spread float32 (patches, channels, size, size) of (n, height, width, channels)."""
+def sample_patches(images: Tensor, parts: int = 1) -> Tensor:
+    """Evenly spread float32 (patches, channels, size, size) of (n, height, width, channels), at the
+    same columns in each of `parts` equal parts of the width."""
     count, height, width, channels = images.shape
-    size = min(_PATCH, height, width)
+    parts = parts if width >= 4 * parts else 1
+    size = min(_PATCH, height, width // parts)
     thinning = max(math.sqrt(count * height * width / size**2 / _MAX_PATCHES), 1)
 
     def spread(length: int, parts: int) -> Tensor:
-        parts = parts if length >= parts * size else 1
         each = max(int(length // parts / size / thinning), 1)
         index = torch.arange(parts * each, device=images.device)
         starts = index // each * (length // parts) + index % each * (length // parts // each)
         return starts[:, None] + torch.arange(size, device=images.device)
 
-    # The same columns in each quarter, so that a quarter turn changes nothing.
-    rows, columns = spread(height, 1)[:, None, :, None], spread(width, 4)[:, None, :]
+    rows, columns = spread(height, 1)[:, None, :, None], spread(width, parts)[:, None, :]
     if images.dtype == torch.uint16:  # which torch cannot index on every device
         patches = images.view(torch.int16)[:, rows, columns].int() & 0xFFFF
     else:
@@ -46,7 +46,8 @@ def sample_patches(images: Tensor) -> Tensor:
 def photo_noise(photo: Tensor) -> Tensor:
     """`patch_noise` of (height, width, channels), less the rows that the poles stretch."""
     polar = photo.shape[0] // 6 if photo.shape[0] >= 3 * _PATCH else 0
-    return patch_noise(sample_patches(photo[None, polar : photo.shape[0] - polar]))
+    # In quarters, so that a quarter turn changes nothing.
+    return patch_noise(sample_patches(photo[None, polar : photo.shape[0] - polar], parts=4))
 
 
 def patch_noise(patches: Tensor, *, white: bool = False) -> Tensor:
