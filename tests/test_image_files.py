@@ -1,3 +1,4 @@
+import resource
 import struct
 import sys
 
@@ -10,7 +11,7 @@ from samples import ICC, exif, gpano, load, packet, random_pixels, save, save_ta
 
 from oslo_ext.files import xmp
 from oslo_ext.files.depth import read_depth, write_depth
-from oslo_ext.files.gpano import WHOLE_SPHERE, extent_of
+from oslo_ext.files.gpano import view_of
 from oslo_ext.files.photo import read_photo, write_photo
 
 
@@ -58,11 +59,14 @@ def test_alpha_and_palettes(tmp_path, suffix, mode):
 def test_tiff_layouts(tmp_path, options):
     pixels = random_pixels((300, 600, 3), "uint16")  # large enough for several strips
     stored = pixels.transpose(2, 0, 1) if "planarconfig" in options else pixels
-    tifffile.imwrite(tmp_path / "in.tif", stored, photometric="rgb", software="Stitch", **options)
+    tags = [(33723, "I", 3, (7, 8, 9)), (33550, "d", 3, (0.5, 0.25, 0)), (315, "s", 0, "Someone")]
+    tifffile.imwrite(tmp_path / "in.tif", stored, photometric="rgb", extratags=tags, **options)
     target, _ = copy(tmp_path / "in.tif", "out.tif")
     np.testing.assert_array_equal(load(target), pixels)
-    with tifffile.TiffFile(target) as tiff:
-        assert tiff.pages[0].software == "Stitch"
+    with tifffile.TiffFile(tmp_path / "in.tif") as source, tifffile.TiffFile(target) as written:
+        for code, *_ in tags:
+            before, after = source.pages[0].tags[code], written.pages[0].tags[code]
+            assert (after.dtype, after.value) == (before.dtype, before.value)
 
 
 @pytest.mark.parametrize("first", [".jpg", ".png", ".tif", ".webp"])
@@ -89,6 +93,36 @@ def test_large_jpeg_metadata_and_makers_segments_survive(tmp_path):
     with Image.open(source) as before, Image.open(copy(source, "out.jpg")[0]) as after:
         assert sorted(after.applist) == sorted(before.applist)
     assert copy(source, "out.png")[1] == ["the JPEG's APP5 data", "the JPEG's COM data"]
+
+
+def test_a_second_xmp_packet_is_read_and_kept(tmp_path):
+    body = b"http://ns.adobe.com/xap/1.0/\0" + gpano(3600, 1200, 3600, 200)
+    first = b"\xff\xe1" + struct.pack(">H", len(body) + 2) + body
+    source = save_tagged(tmp_path / "in.jpg", random_pixels((12, 36)), extra=first, xmp=b"<other/>")
+    target, _ = copy(source, "out.jpg")
+    assert view_of(read_photo(target)).north == 70
+    assert b"<other/>" in target.read_bytes()
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp", ".hdr", ".exr", ".npy"])
+def test_a_write_that_runs_out_of_room_leaves_nothing(tmp_path, suffix):
+    dtype = "float32" if suffix in (".hdr", ".exr") else "uint8"
+    source = save(tmp_path / "in.tif", random_pixels((32, 64, 3), dtype))
+    whole, _ = copy(source, f"whole{suffix}")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in (1000, whole.stat().st_size - 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(OSError):
+                copy(source, f"out{suffix}")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert set(tmp_path.iterdir()) == {source, whole}
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (source := save(tmp_path / "in.png", random_pixels((4, 8)))).chmod(0o600)
+    assert copy(source, "in.png")[0].stat().st_mode & 0o777 == 0o600
 
 
 def test_png_text_and_resolution_survive(tmp_path):
@@ -236,13 +270,13 @@ def test_unusable_images_are_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     "shape, tags, expected",
     [
-        ((16, 32), b"", WHOLE_SPHERE),
-        ((17, 33), b"", WHOLE_SPHERE),
-        ((16, 32), b"<broken", WHOLE_SPHERE),
-        ((16, 32), gpano(5376, 2688, 5376, 0), WHOLE_SPHERE),
-        ((12, 36), gpano(3600, 1200, 3600, 200), (360, 70, -50)),
-        ((12, 36), gpano(3600, 1200, 3600, 200, as_elements=True) + b"\0", (360, 70, -50)),
-        ((16, 32), gpano(1800, 900, 3600, 450), (180, 45, -45)),
+        ((16, 32), b"", (-180, 180, -90, 90)),
+        ((17, 33), b"", (-180, 180, -90, 90)),
+        ((16, 32), b"<broken", (-180, 180, -90, 90)),
+        ((16, 32), gpano(5376, 2688, 5376, 0), (-180, 180, -90, 90)),
+        ((12, 36), gpano(3600, 1200, 3600, 200), (-180, 180, -50, 70)),
+        ((12, 36), gpano(3600, 1200, 3600, 200, as_elements=True) + b"\0", (-180, 180, -50, 70)),
+        ((16, 32), gpano(1800, 900, 3600, 450), (-90, 90, -45, 45)),
         ((30, 40), b"", "not 2:1.*--fov"),
         ((30, 40), gpano(5376, 2688, 5376, 0), "cropped or stretched.*--fov"),
         ((12, 36), gpano(3600, 1200, 3600, 900), "does not fit"),
@@ -254,9 +288,9 @@ def test_place_on_the_sphere(tmp_path, shape, tags, expected):
     photo = read_photo(save_tagged(tmp_path / "in.jpg", random_pixels(shape), xmp=tags))
     if isinstance(expected, str):
         with pytest.raises(ValueError, match=expected):
-            extent_of(photo)
+            view_of(photo)
     else:
-        assert extent_of(photo) == pytest.approx(expected)
+        assert view_of(photo).edges == pytest.approx(expected)
 
 
 DEPTHS = np.array([[1, 2, 3], [10, 0, 1000]])

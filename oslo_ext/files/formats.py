@@ -18,6 +18,11 @@ from .raster import Format, Raster, UnusableFile
 FORMATS = (JPEG, PNG, TIFF, WEBP, RADIANCE, EXR, PNM, PFM, NPY)
 _BY_SUFFIX = {suffix: format for format in FORMATS for suffix in format.suffixes}
 SUFFIXES = tuple(_BY_SUFFIX)
+SKY_MAP_SUFFIXES = tuple(name + end for name in (".fits", ".fit", ".fts") for end in ("", ".gz"))
+
+
+def is_sky_map(path: Path) -> bool:
+    return path.name.lower().endswith(SKY_MAP_SUFFIXES)
 
 
 @contextmanager

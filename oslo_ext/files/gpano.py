@@ -1,24 +1,13 @@
 """Where on the sphere a photo lies, from its GPano tags or its shape."""
 
 import math
-from typing import NamedTuple
 
+from ..geometry.view import View
 from . import xmp
 from .image import ImageFile
 
 _REMEDY = "state its field of view in degrees, such as --fov 360x120"
 _SIZE_TAGS = ("CroppedAreaImageWidthPixels", "CroppedAreaImageHeightPixels", "FullPanoWidthPixels")
-
-
-class Extent(NamedTuple):
-    """Degrees of longitude across the photo, and the latitudes of its upper and lower edge."""
-
-    across: float
-    top: float
-    bottom: float
-
-
-WHOLE_SPHERE = Extent(360, 90, -90)
 
 
 def _has_shape(width: int, height: int, aspect: float) -> bool:
@@ -39,7 +28,7 @@ def _numbers(tags: dict[str, str]) -> dict[str, float]:
     return numbers
 
 
-def _tagged_extent(tags: dict[str, float], width: int, height: int) -> Extent:
+def _tagged_view(tags: dict[str, float], width: int, height: int) -> View:
     # Only ratios of the tags count, so a resize that left them stale does no harm.
     crop_width, crop_height, full_width = (tags[name] for name in _SIZE_TAGS)
     full_height = tags.get("FullPanoHeightPixels", full_width / 2)
@@ -55,14 +44,13 @@ def _tagged_extent(tags: dict[str, float], width: int, height: int) -> Extent:
     slack = max(1, full_height / 100)  # stitchers round each tag on its own
     if top < -slack or top + crop_height > full_height + slack or crop_width > full_width + slack:
         raise ValueError("its GPano crop does not fit inside the full panorama")
-    return Extent(
-        360 if crop_width >= full_width - 1 else 360 * crop_width / full_width,
-        min(90, 90 - 180 * top / full_height),
-        max(-90, 90 - 180 * (top + crop_height) / full_height),
-    )
+    # The crop's left edge only turns the photo about the poles, which is nothing to a denoiser.
+    across = 360 if crop_width >= full_width - 1 else 360 * crop_width / full_width
+    north, south = (90 - 180 * row / full_height for row in (top, top + crop_height))
+    return View(-across / 2, across / 2, max(south, -90), min(north, 90))
 
 
-def extent_of(photo: ImageFile) -> Extent:
+def view_of(photo: ImageFile) -> View:
     """The part of the sphere that a photo shows. Raises if the file does not tell."""
     tags = xmp.values(photo.stored.xmp, xmp.GPANO)
     height, width = photo.pixels.shape[:2]
@@ -70,9 +58,9 @@ def extent_of(photo: ImageFile) -> Extent:
         if (projection := tags.get("ProjectionType", "")).lower() not in ("", "equirectangular"):
             raise ValueError(f"its GPano projection is {projection}, not equirectangular")
         if all(name in tags for name in _SIZE_TAGS):
-            return _tagged_extent(_numbers(tags), width, height)
+            return _tagged_view(_numbers(tags), width, height)
         if not _has_shape(width, height, 2):
             raise ValueError(f"it is {width}x{height}, not 2:1, and no GPano tags give its place")
     except ValueError as error:
         raise ValueError(f"{photo.path}: {error}: {_REMEDY}") from error
-    return WHOLE_SPHERE
+    return View()

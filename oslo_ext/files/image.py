@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from ..atomic import atomic_path
 from . import xmp
 from .codecs import exr
 from .formats import format_named_by, read_raster
@@ -102,6 +101,5 @@ class ImageFile:
             raster = replace(raster, pixels=_turned(pixels, undo))
         elif raster.alpha is not None:
             raster = replace(raster, alpha=_turned(raster.alpha, self.orientation))
-        with atomic_path(path) as partial:
-            format.write(raster, partial)
+        format.write(raster, path)
         return lost

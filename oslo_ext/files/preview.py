@@ -5,7 +5,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ..atomic import atomic_path
 from .formats import format_named_by
 from .raster import Raster
 
@@ -19,8 +18,7 @@ def check_preview_output(path: Path) -> None:
 
 
 def write_preview(path: Path, picture: np.ndarray) -> None:
-    with atomic_path(path) as partial:
-        format_named_by(path).write(Raster(picture), partial)
+    format_named_by(path).write(Raster(picture), path)
 
 
 def _fitted(image: np.ndarray) -> np.ndarray:
@@ -58,14 +56,10 @@ def _bytes(unit: np.ndarray) -> np.ndarray:
 
 
 def compare_photos(before: np.ndarray, after: np.ndarray, white: float) -> np.ndarray:
-    """Floats are taken as linear light, and shown with a display's gamma."""
-
     def shown(image: np.ndarray) -> np.ndarray:
-        unit = _fitted(image.astype(np.float32) if linear else image) / white
-        grey_or_rgb = np.atleast_3d(unit.clip(0) ** (1 / 2.2) if linear else unit)
-        return _bytes(np.broadcast_to(grey_or_rgb, (*unit.shape[:2], 3)))
+        small = _fitted(image.astype(np.float32, copy=False) if image.dtype.kind == "f" else image)
+        return _bytes(np.broadcast_to(np.atleast_3d(small / white), (*small.shape[:2], 3)))
 
-    linear = before.dtype.kind == "f"
     return _sheet([shown(before), shown(after)], [shown(_detail(before)), shown(_detail(after))])
 
 

@@ -1,11 +1,14 @@
 """An image as a file stores it, and the description of a file format."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+
+from ..atomic import atomic_path
 
 MAX_PIXELS = 16384 * 8192
 
@@ -43,12 +46,19 @@ class Format:
     suffixes: tuple[str, ...]
     signature: bytes  # a regular expression for the file's first bytes
     read: Callable[[Path], Raster]
-    write: Callable[[Raster, Path], None]
+    encode: Callable[[Raster, BinaryIO], None]
     dtypes: tuple[str, ...]  # the widest integer type, and the widest float type, come last
     exact: bool = True  # whether every value is stored as it is
     alpha: bool = False
     metadata_bytes: int = 0  # the room for each of EXIF and XMP; a format with none has no ICC
     max_side: int = MAX_PIXELS
+
+    def write(self, raster: Raster, path: Path) -> None:
+        """Whole or not at all. Encoders get no real file, since some miss a full disk."""
+        encoded = io.BytesIO()
+        self.encode(raster, encoded)
+        with atomic_path(path) as partial:
+            partial.write_bytes(encoded.getbuffer())
 
 
 def check_size(width: int, height: int) -> None:

@@ -12,10 +12,9 @@ import numpy as np
 from astropy.io import fits
 
 from ..atomic import atomic_path
-from .formats import reading
+from .formats import is_sky_map, reading
 from .raster import UnusableFile
 
-SUFFIXES = tuple(name + end for name in (".fits", ".fit", ".fts") for end in ("", ".gz"))
 MAX_NSIDE = 4096
 _UNSEEN = -1.6375e30
 _ORDERS = {"RING": "ring", "NESTED": "nested", "NEST": "nested"}
@@ -50,10 +49,6 @@ class SkyMapFile:
         if stored.dtype.kind != "f":
             values = np.rint(values).clip(np.iinfo(stored.dtype).min, np.iinfo(stored.dtype).max)
         stored[known] = values
-
-
-def is_sky_map(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES)
 
 
 def _open(path: Path) -> BinaryIO:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -69,7 +69,7 @@ def _read(path: Path) -> Raster:
     )
 
 
-def _write(raster: Raster, path: Path) -> None:
+def _write(raster: Raster, file: BinaryIO) -> None:
     exr = library()
     planes = np.moveaxis(np.atleast_3d(raster.pixels), 2, 0)
     rest = raster.native or _Rest({}, list("RGB" if len(planes) == 3 else "Y"), "A", {})
@@ -78,7 +78,7 @@ def _write(raster: Raster, path: Path) -> None:
         channels[rest.alpha_name] = raster.alpha
     header = {"compression": exr.ZIP_COMPRESSION, "type": exr.scanlineimage} | rest.header
     packed = {name: np.ascontiguousarray(plane) for name, plane in channels.items()}
-    exr.File(header, packed).write(str(path))
+    exr.File(header, packed).write(file)
 
 
 EXR = Format("OpenEXR", (".exr",), rb"v/1\x01", _read, _write, ("float16", "float32"), alpha=True)

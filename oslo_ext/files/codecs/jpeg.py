@@ -3,17 +3,21 @@
 import io
 import struct
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ..raster import Format, Raster, UnusableFile, check_size
+from ..xmp import GPANO
 
 _QUALITY = 95
 _END_OF_IMAGE = b"\xff\xd9"
+_EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_SEGMENT_BYTES = 65533
 # Segments that the encoder writes afresh, then those that are false of a file written anew.
-_REWRITTEN = (b"JFIF\0", b"Adobe", b"Exif\0", b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0")
+_REWRITTEN = (b"JFIF\0", b"Adobe", _EXIF, b"ICC_PROFILE\0")
 _POINTERS = (b"MPF\0", b"urn:iso:std:iso:ts:21496")
 _SIGNATURE_SEGMENT = "APP11"
 
@@ -35,44 +39,47 @@ def _read(path: Path) -> Raster:
     if end < 0:
         raise EOFError("the picture has no end")
 
+    # A tool that injects GPano tags may add a packet of its own, and leave the first.
+    packets = [body for _, body in image.applist if body.startswith(_XMP)]
+    packet = max(packets, key=lambda body: GPANO.encode() in body, default=b"")
     kept, lost = [], []
     for name, body in image.applist:
         if name == _SIGNATURE_SEGMENT:
             lost = ["the content credentials or other APP11 data"]
-        elif name == "COM" or not body.startswith(_REWRITTEN + _POINTERS):
+        elif name == "COM" or not (body == packet or body.startswith(_REWRITTEN + _POINTERS)):
             kept.append((name, body))
     if trailer := data[end + 2 :].strip(b"\0\xff\r\n"):
         gain_map = any(mark in trailer for mark in (b"hdr-gain-map", b"HDRGainMap", _POINTERS[1]))
         other = f"{len(trailer):,} bytes after the picture (a preview, a video or a maker's data)"
         lost.append("the HDR gain map" if gain_map else other)
 
-    options = {"extra": b"".join(_segment(*segment) for segment in kept), "comment": b""}
-    if "dpi" in image.info and image.info.get("jfif_unit"):
-        options["dpi"] = image.info["dpi"]
+    dpi = image.info.get("dpi", (0, 0)) if image.info.get("jfif_unit") else (0, 0)
     return Raster(
         np.asarray(image),
-        exif=image.info.get("exif", b"").removeprefix(b"Exif\0\0"),
-        xmp=image.info.get("xmp", b""),
+        exif=image.info.get("exif", b"").removeprefix(_EXIF),
+        xmp=packet.removeprefix(_XMP),
         icc=image.info.get("icc_profile") or b"",
-        native=options,
+        native=(kept, dpi),
         native_names=[f"the JPEG's {name} data" for name in dict(kept)],
         lost=lost,
     )
 
 
-def _write(raster: Raster, path: Path) -> None:
-    encoded = io.BytesIO()
+def _write(raster: Raster, file: BinaryIO) -> None:
+    kept, dpi = raster.native or ([], (0, 0))
+    room = _SEGMENT_BYTES - len(_EXIF)  # some cameras' EXIF runs over several segments
+    tags = [_EXIF + raster.exif[start : start + room] for start in range(0, len(raster.exif), room)]
+    tags += [_XMP + raster.xmp] * bool(raster.xmp)
+    segments = [("APP1", body) for body in tags] + kept
     Image.fromarray(raster.pixels).save(
-        encoded,
+        file,
         "JPEG",
         quality=_QUALITY,
         subsampling="4:4:4",
-        exif=raster.exif and b"Exif\0\0" + raster.exif,
-        xmp=raster.xmp,
+        dpi=dpi,
+        extra=b"".join(_segment(*segment) for segment in segments),
         icc_profile=raster.icc,
-        **(raster.native or {}),
     )
-    path.write_bytes(encoded.getbuffer())
 
 
 JPEG = Format(
@@ -83,6 +90,6 @@ JPEG = Format(
     _write,
     ("uint8",),
     exact=False,
-    metadata_bytes=65504,
+    metadata_bytes=_SEGMENT_BYTES - len(_XMP),
     max_side=65500,
 )

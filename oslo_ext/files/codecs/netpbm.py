@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -62,11 +63,11 @@ def _read_integers(path: Path) -> Raster:
     )
 
 
-def _write_integers(raster: Raster, path: Path) -> None:
+def _write_integers(raster: Raster, file: BinaryIO) -> None:
     pixels = raster.pixels
     white = raster.white or np.iinfo(pixels.dtype).max
     header = _header("6" if pixels.ndim == 3 else "5", raster.native or [], pixels, str(white))
-    path.write_bytes(header + pixels.astype(pixels.dtype.newbyteorder(">")).tobytes())
+    file.write(header + pixels.astype(pixels.dtype.newbyteorder(">")).tobytes())
 
 
 def _float_type(scale: str) -> np.dtype:
@@ -84,10 +85,10 @@ def _read_floats(path: Path) -> Raster:
     )
 
 
-def _write_floats(raster: Raster, path: Path) -> None:
+def _write_floats(raster: Raster, file: BinaryIO) -> None:
     pixels, scale = raster.pixels, raster.native or "-1.0"
     header = _header("F" if pixels.ndim == 3 else "f", [], pixels, scale)
-    path.write_bytes(header + pixels[::-1].astype(_float_type(scale)).tobytes())
+    file.write(header + pixels[::-1].astype(_float_type(scale)).tobytes())
 
 
 PNM = Format(

@@ -1,6 +1,7 @@
 """NumPy's .npy, never unpickled."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,10 +20,9 @@ def _read(path: Path) -> Raster:
     return Raster(*split_alpha(channels), native=stored.shape)
 
 
-def _write(raster: Raster, path: Path) -> None:
+def _write(raster: Raster, file: BinaryIO) -> None:
     channels = raster.interleaved()
-    with path.open("wb") as file:
-        np.save(file, channels.reshape(raster.native or channels.shape))
+    np.save(file, channels.reshape(raster.native or channels.shape))
 
 
 NPY = Format(

@@ -4,6 +4,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import imagecodecs
 from PIL.PngImagePlugin import putchunk
@@ -57,19 +58,18 @@ def _read(path: Path) -> Raster:
     return Raster(*split_alpha(channels), None, exif, xmp, icc, kept, names, lost)
 
 
-def _write(raster: Raster, path: Path) -> None:
+def _write(raster: Raster, file: BinaryIO) -> None:
     encoded = memoryview(imagecodecs.png_encode(raster.interleaved(), level=3))
-    with path.open("wb") as file:
-        file.write(encoded[:_HEADER_END])
-        if raster.icc:
-            putchunk(file, b"iCCP", b"ICC profile\0\0" + zlib.compress(raster.icc))
-        if raster.exif:
-            putchunk(file, b"eXIf", raster.exif)
-        if raster.xmp:
-            putchunk(file, b"iTXt", _XMP_KEY + bytes(4) + raster.xmp)
-        for kind, body in raster.native or []:
-            putchunk(file, kind, body)
-        file.write(encoded[_HEADER_END:])
+    file.write(encoded[:_HEADER_END])
+    if raster.icc:
+        putchunk(file, b"iCCP", b"ICC profile\0\0" + zlib.compress(raster.icc))
+    if raster.exif:
+        putchunk(file, b"eXIf", raster.exif)
+    if raster.xmp:
+        putchunk(file, b"iTXt", _XMP_KEY + bytes(4) + raster.xmp)
+    for kind, body in raster.native or []:
+        putchunk(file, kind, body)
+    file.write(encoded[_HEADER_END:])
 
 
 PNG = Format(

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 import imagecodecs
 import numpy as np
@@ -32,7 +33,7 @@ def _read(path: Path) -> Raster:
     return Raster(pixels, native=header, native_names=names)
 
 
-def _write(raster: Raster, path: Path) -> None:
+def _write(raster: Raster, file: BinaryIO) -> None:
     height, width = raster.pixels.shape[:2]
     pixels = np.broadcast_to(np.atleast_3d(raster.pixels), (height, width, 3))
     pixels = np.nan_to_num(pixels, posinf=2.0**126).clip(0)  # RGBE has no sign, NaN or infinity
@@ -40,7 +41,7 @@ def _write(raster: Raster, path: Path) -> None:
     _, exponent = np.frexp(pixels.max(axis=2, keepdims=True))
     pixels = np.ldexp(np.rint(np.ldexp(pixels, 8 - exponent)), exponent - 8)
     body = bytes(imagecodecs.rgbe_encode(np.ascontiguousarray(pixels))).split(b"\n", 4)[4]
-    path.write_bytes(_sized(raster.native or _PLAIN_HEADER, height, width) + body)
+    file.write(_sized(raster.native or _PLAIN_HEADER, height, width) + body)
 
 
 RADIANCE = Format("Radiance", (".hdr", ".pic"), rb"#\?", _read, _write, ("float32",), exact=False)

@@ -1,14 +1,15 @@
-"""TIFF: tifffile codes the pixels, and Pillow the tags, since it can write EXIF's directories."""
+"""TIFF, through tifffile. OpenCV misreads separate planes and alpha, and keeps no tags."""
 
 import io
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import tifffile
-from PIL import Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from ..raster import Format, Raster, UnusableFile, check_size, split_alpha
+from .tiff_tags import BYTE, UNDEFINED, Tag, byte_order, read_tags, write_tags
 
 _XMP, _ICC, _DESCRIPTION, _LAYERS, _SUBDIRECTORIES = 700, 34675, 270, 37724, 330
 # The tags that say how the pixels are stored, or where.
@@ -48,54 +49,46 @@ def _read(path: Path) -> Raster:
             raise EOFError("the pixels run past the end of the file")
         channels = _channels(page)
 
-        tags = Image.Exif()
-        tags.bigtiff, tags.endian = tiff.is_bigtiff, tiff.byteorder
-        tags.load_from_fp(file, page.offset)
-        tags.bigtiff = False
+        tags = read_tags(file)
         lost = ["the layers"] * (_LAYERS in tags)
         lost += ["the thumbnails or masks"] * (len(tiff.pages) > 1 or _SUBDIRECTORIES in tags)
-        xmp, icc = (page.tags.valueof(code, b"") for code in (_XMP, _ICC))
-        for code in (
-            _STORAGE | {_XMP, _ICC, _LAYERS} | ({_DESCRIPTION} if page.is_shaped else set())
-        ):
+        xmp, icc = (getattr(tags.get(code), "data", b"") for code in (_XMP, _ICC))
+        stale = {_DESCRIPTION} if page.is_shaped else set()  # tifffile's own note of the layout
+        for code in _STORAGE | stale | {_XMP, _ICC, _LAYERS}:
             tags.pop(code, None)
+        exif = io.BytesIO()
+        if tags:
+            write_tags(exif, tags, tiff.byteorder)
         return Raster(
             *split_alpha(channels),
-            exif=tags.tobytes().removeprefix(b"Exif\0\0") if tags else b"",
-            xmp=xmp.encode() if isinstance(xmp, str) else bytes(xmp),
-            icc=bytes(icc),
+            exif=exif.getvalue(),
+            xmp=xmp,
+            icc=icc,
             native=page.extrasamples,
             lost=lost,
         )
 
 
-def _write(raster: Raster, path: Path) -> None:
-    plain = io.BytesIO()
+def _write(raster: Raster, file: BinaryIO) -> None:
+    order = byte_order(raster.exif)
     tifffile.imwrite(
-        plain,
+        file,
         raster.interleaved(),
         photometric="rgb" if raster.pixels.ndim == 3 else "minisblack",
         extrasamples=None if raster.alpha is None else raster.native or [EXTRASAMPLE.UNASSALPHA],
         compression="adobe_deflate",
         predictor=raster.pixels.dtype.kind != "f",
-        byteorder=">" if raster.exif.startswith(b"MM") else "<",
+        byteorder=order,
         bigtiff=False,
         metadata=None,
         software=False,
     )
-    stored, tags = Image.Exif(), Image.Exif()
-    plain.seek(0)
-    stored.load_from_fp(plain)
-    tags.load(raster.exif)
-    tags.endian = stored.endian
-    for code in _STORAGE:
-        tags.pop(code, None)
-    tags.update({code: value for code, value in stored.items() if code not in tags})
-    tags.update({code: value for code, value in [(_XMP, raster.xmp), (_ICC, raster.icc)] if value})
-    # Pillow moves the strips' offsets past the tags, which is where the plain file goes.
-    with path.open("wb") as file:
-        file.write(tags.tobytes().removeprefix(b"Exif\0\0"))
-        file.write(plain.getbuffer())
+    described = read_tags(io.BytesIO(raster.exif))
+    tags = read_tags(file) | {code: tag for code, tag in described.items() if code not in _STORAGE}
+    for code, type, data in ((_XMP, BYTE, raster.xmp), (_ICC, UNDEFINED, raster.icc)):
+        if data:
+            tags[code] = Tag(type, len(data), data)
+    write_tags(file, tags, order)
 
 
 TIFF = Format(

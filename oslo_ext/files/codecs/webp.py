@@ -1,7 +1,7 @@
 """WebP, through Pillow. It is written without loss."""
 
-import io
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -23,10 +23,9 @@ def _read(path: Path) -> Raster:
         )
 
 
-def _write(raster: Raster, path: Path) -> None:
-    encoded = io.BytesIO()
+def _write(raster: Raster, file: BinaryIO) -> None:
     Image.fromarray(raster.interleaved()).save(
-        encoded,
+        file,
         "WEBP",
         lossless=True,
         exact=True,  # keeps the colours under transparent pixels
@@ -36,7 +35,6 @@ def _write(raster: Raster, path: Path) -> None:
         xmp=raster.xmp,
         icc_profile=raster.icc,
     )
-    path.write_bytes(encoded.getbuffer())
 
 
 WEBP = Format(
