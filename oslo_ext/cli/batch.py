@@ -1,0 +1,192 @@
+"""Runs a command over many files: one is read and one is written while a third is denoised."""
+
+import argparse
+import errno
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Protocol
+
+from .console import describe, quiet_libraries, report_error, say, warn
+from .options import add_run_arguments
+from .tasks import Task, check_free, plan
+
+
+class Item(Protocol):
+    """A file that has been read, and found fit for its output."""
+
+    def denoise(self, model: Any, device: Any) -> None: ...
+
+    def picture(self) -> Any:
+        """The before-and-after picture."""
+
+    def write(self, path: Path) -> list[str]:
+        """Writes the result, and lists what it could not hold."""
+
+
+Opener = Callable[[Task, argparse.Namespace], Item]
+
+
+@dataclass
+class _Tally:
+    written: int = 0
+    skipped: int = 0
+    failed: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def isolated(self, task: Task) -> Iterator[None]:
+        """A failure is reported, and the other files go on."""
+        try:
+            yield
+        except Exception as error:
+            if os.environ.get("OSLO_EXT_TRACEBACK"):
+                raise
+            message = describe(error)
+            named = any(str(path) in message for path in (task.source, *task.outputs))
+            report_error(message if named else f"{task.source}: {message}")
+            self.failed.append(str(task.source))
+
+
+def add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="IN", help="files, or folders to search")
+    add("-o", "--output", required=True, metavar="OUT", help="a file, or a folder")
+    add(
+        "--preview",
+        nargs="?",
+        const="",
+        metavar="PATH",
+        help="also write a before-and-after picture (default: beside the output)",
+    )
+    existing = parser.add_mutually_exclusive_group().add_argument
+    existing("--overwrite", action="store_true", help="replace outputs that exist")
+    existing("--skip-existing", action="store_true", help="resume: leave outputs that exist")
+    add_run_arguments(parser)
+
+
+def _still_to_do(tasks: list[Task]) -> list[Task]:
+    return [
+        task._replace(preview=None) if task.preview and task.preview.is_file() else task
+        for task in tasks
+        if not task.target.is_file()
+    ]
+
+
+def _read(task: Task, args: argparse.Namespace, open_item: Opener) -> Item:
+    for path in task.outputs:
+        check_free(path, args.overwrite)
+    if task.preview:
+        from ..files.preview import check_preview_output
+
+        check_preview_output(task.preview)
+    return open_item(task, args)
+
+
+def _write(task: Task, args: argparse.Namespace, item: Item) -> list[str]:
+    for path in task.outputs:
+        check_free(path, args.overwrite)  # again, since the work may have taken minutes
+        path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lost = item.write(task.target)
+        if task.preview:
+            from ..files.preview import write_preview
+
+            write_preview(task.preview, item.picture())
+    except OSError as error:
+        raise OSError(error.errno or errno.EIO, error.strerror or error, task.target) from error
+    return lost
+
+
+def _process(
+    tasks: list[Task], args: argparse.Namespace, open_item: Opener, load_model: Callable[[], Any]
+) -> _Tally:
+    tally = _Tally()
+
+    def finish(task: Task, item: Item, seconds: float) -> None:
+        with tally.isolated(task):
+            if lost := _write(task, args, item):
+                warn(f"{task.target} does not carry over {', '.join(lost)}")
+            tally.written += 1
+            if not args.quiet:
+                say(f"{task.source} -> {task.target} ({seconds:.1f} s)")
+
+    model = device = None
+    writing: Future[None] | None = None
+    # On Ctrl-C, leaving this block lets a write in progress finish.
+    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        reads = (reader.submit(_read, task, args, open_item) for task in tasks)
+        upcoming = next(reads, None)
+        for task in tasks:
+            assert upcoming
+            reading, upcoming, item = upcoming, next(reads, None), None
+            with tally.isolated(task):
+                item = reading.result()
+            if item is None:
+                continue
+            if model is None:  # only now, so that a bad file is refused before torch is imported
+                from ..jobs.devices import pick_device
+
+                device = pick_device(args.device)
+                model = load_model().to(device)
+            with tally.isolated(task):
+                start = time.perf_counter()
+                item.denoise(model, device)
+                seconds = time.perf_counter() - start
+                if writing:
+                    writing.result()
+                writing = writer.submit(finish, task, item, seconds)
+    if writing:
+        writing.result()
+    return tally
+
+
+@contextmanager
+def _ranks() -> Iterator[tuple[int, int, Callable[[_Tally], list[_Tally]]]]:
+    """This process's rank, the number of them, and a way to gather their tallies.
+
+    torchrun kills every rank as soon as one exits with an error, so all wait for the last.
+    """
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield 0, 1, lambda tally: [tally]
+        return
+    import torch.distributed as dist
+
+    def gather(tally: _Tally) -> list[_Tally]:
+        tallies = [tally] * dist.get_world_size()
+        dist.all_gather_object(tallies, tally)
+        return tallies
+
+    dist.init_process_group("gloo", timeout=timedelta(days=7))
+    yield dist.get_rank(), dist.get_world_size(), gather
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def run_batch(
+    args: argparse.Namespace,
+    suffixes: tuple[str, ...],
+    open_item: Opener,
+    load_model: Callable[[], Any],
+) -> int:
+    """Denoises every input, or under torchrun this rank's share. Returns the exit status."""
+    quiet_libraries()
+    tasks = plan(args, suffixes)
+    with _ranks() as (rank, ranks, gather):
+        share = tasks[rank::ranks]
+        todo = _still_to_do(share) if args.skip_existing else share
+        tally = _process(todo, args, open_item, load_model)
+        tally.skipped = len(share) - len(todo)
+        tallies = gather(tally)
+        failed = sorted(name for tally in tallies for name in tally.failed)
+        skipped = sum(tally.skipped for tally in tallies)
+        summary = f"{sum(tally.written for tally in tallies)} written, {skipped} skipped"
+        if rank == 0 and len(tasks) > 1 and failed:
+            report_error(f"{summary}, {len(failed)} failed: {', '.join(failed)}")
+        elif rank == 0 and (len(tasks) > 1 or skipped) and not args.quiet:
+            say(summary)
+    return 1 if failed else 0

@@ -1,0 +1,66 @@
+"""Denoise depth maps, and write them back in the same type and units.
+
+Reads 8- and 16-bit PNG, TIFF, PGM, PFM, .npy and OpenEXR. Zero, negative, NaN and infinite values
+are holes: they stay as they are, and never pull on their neighbours.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .batch import add_file_arguments, run_batch
+from .options import non_negative
+from .tasks import Task
+
+EXAMPLES = """\
+oslo-ext depth frame.png -o smooth.png --preview compare.png
+oslo-ext depth disparity.pfm -o clean.pfm --sigma 0.5
+oslo-ext depth frames/ -o clean/ --fill-holes
+"""
+_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".pnm", ".pfm", ".npy", ".exr")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_file_arguments(parser)
+    add = parser.add_argument
+    add("--sigma", type=non_negative, help="the noise in the file's own units (default: measured)")
+    add("--fill-holes", action="store_true", help="fill small holes, from one side of an edge")
+    add("--weights", metavar="FILE", help="from `oslo-ext train depth` (default: the shipped ones)")
+
+
+class _DepthMap:
+    def __init__(self, task: Task, args: argparse.Namespace) -> None:
+        from ..files.depth import check_depth_output, read_depth
+
+        self.args, self.file = args, read_depth(task.source)
+        check_depth_output(self.file, task.target)
+
+    def denoise(self, model: Any, device: Any) -> None:
+        from ..jobs.depth import denoise_depth
+
+        self.result = denoise_depth(
+            self.file.values,
+            self.args.sigma,
+            fill_holes=self.args.fill_holes,
+            model=model,
+            device=device,
+        )
+
+    def picture(self) -> Any:
+        from ..files.preview import compare_depths
+
+        return compare_depths(self.file.values, self.result)
+
+    def write(self, path: Path) -> list[str]:
+        from ..files.depth import write_depth
+
+        return write_depth(path, self.result, self.file)
+
+
+def run(args: argparse.Namespace) -> int:
+    def load_model() -> Any:
+        from ..models.pcnn import PCNN
+
+        return PCNN.load(args.weights) if args.weights else PCNN.pretrained()
+
+    return run_batch(args, _SUFFIXES, _DepthMap, load_model)

@@ -1,0 +1,125 @@
+"""From the inputs and the output that were named, to one checked task for each file."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .console import warn
+
+_PREVIEW_ENDING = ".preview.png"
+
+
+class Task(NamedTuple):
+    source: Path
+    target: Path
+    preview: Path | None
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.target, self.preview] if self.preview else [self.target]
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _files_in(folder: Path, suffixes: tuple[str, ...], outputs: set[Path]) -> Iterator[Path]:
+    """Hidden files (macOS leaves them on cards) and this command's own outputs are not inputs."""
+    others = []
+    for parent, folders, names in os.walk(folder, onerror=_raise):
+        folders[:] = sorted(
+            name
+            for name in folders
+            if name[0] != "." and Path(parent, name).resolve() not in outputs
+        )
+        for name in sorted(name for name in names if name[0] != "."):
+            if not name.lower().endswith(suffixes):
+                others.append(name)
+            elif not name.endswith(_PREVIEW_ENDING):
+                yield Path(parent, name)
+    if others:
+        warn(f"{folder}: left out {len(others)} of other types, such as {others[0]}")
+
+
+def _identity(path: Path) -> object:
+    """Equal for two names of one file, through links and on disks that ignore case."""
+    if path.exists():
+        return path.stat().st_dev, path.stat().st_ino
+    return path.resolve()
+
+
+def _check_distinct(tasks: list[Task]) -> None:
+    sources = {_identity(task.source): task for task in tasks}
+    taken: dict[object, Task] = {}
+    for task in tasks:
+        for output in task.outputs:
+            key = _identity(output)
+            if taken.get(key) is task:
+                raise ValueError(f"{output} cannot be both the result and its preview")
+            if key in taken:
+                raise ValueError(
+                    f"{taken[key].source} and {task.source} would both be written to {output}: "
+                    "give a folder that holds both as the input, or run them one by one"
+                )
+            if key in sources and (key != _identity(task.source) or output is task.preview):
+                raise ValueError(f"{output} is one of the inputs: choose another output")
+            taken[key] = task
+
+
+def check_folder(folder: Path, *, create: bool) -> None:
+    """Refuses a folder that files cannot be written to."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise ValueError(f"{nearest} is a file, but the output needs it to be a folder")
+    if nearest != folder and not create:
+        raise ValueError(f"the folder {folder} does not exist: create it first")
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {nearest} ({error.strerror}): choose another") from error
+
+
+def check_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} exists and is not a plain file: choose another output")
+    if os.path.lexists(path) and not overwrite:
+        raise ValueError(f"{path} exists: add --overwrite to replace it")
+
+
+def plan(args: argparse.Namespace, suffixes: tuple[str, ...]) -> list[Task]:
+    """Folders are searched for files with these `suffixes`, and keep their layout."""
+    inputs, output = list(dict.fromkeys(args.inputs)), Path(args.output)
+    many = len(inputs) > 1 or inputs[0].is_dir()
+    surely_folder = output.is_dir() or args.output.endswith(("/", os.sep))
+    if many and not surely_folder and output.name.lower().endswith(suffixes):
+        raise ValueError(f"several inputs need a folder as the output, not {output}")
+    to_folder = many or surely_folder or not output.suffix
+    previews = Path(args.preview) if args.preview else None
+    own = {folder.resolve() for folder in (output, previews) if folder}
+
+    tasks = []
+    for given in inputs:
+        for source in _files_in(given, suffixes, own) if given.is_dir() else [given]:
+            name = Path(source.name) if source is given else source.relative_to(given)
+            target = output / name if to_folder else output
+            if args.preview is None:
+                preview = None
+            elif previews is None:
+                preview = Path(f"{target}{_PREVIEW_ENDING}")
+            elif many or previews.is_dir() or not previews.suffix:
+                preview = previews / f"{name}{_PREVIEW_ENDING}"
+            else:
+                preview = previews
+                check_folder(preview.parent, create=False)
+            tasks.append(Task(source, target, preview))
+    if not tasks:
+        raise ValueError(f"found no files that end in {' '.join(suffixes)}")
+    _check_distinct(tasks)
+    if not to_folder:
+        check_folder(output.parent, create=False)
+    for folder in {path.parent for task in tasks for path in task.outputs}:
+        check_folder(folder, create=True)
+    return tasks
