@@ -24,7 +24,7 @@ def pytest_configure(config):
         native.module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(native.module)
         native.cpu_backend = "cuda"
-        kernel_choice.cuda_kernels = lambda device: list(kernel_choice.CUDA_KERNELS)
+        kernel_choice.cuda_kernels = lambda device: native.module.cuda_conv_kernels(0)
 
 
 def pytest_generate_tests(metafunc):

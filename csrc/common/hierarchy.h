@@ -47,12 +47,6 @@ inline HierarchyArgs hierarchy_args(Tensor coarse, Tensor fine, std::optional<Te
   return args;
 }
 
-// Adjacent channels that move as one access. A GPU needs the alignment that this states.
-template <class T, int kLanes>
-struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Pack {
-  T lane[kLanes];
-};
-
 // Handles `kLanes` of the children's channels, from `channel` on.
 template <class T, int kLanes, Exchange kMode, bool kUp>
 OSLO_HD void exchange(const HierarchyArgs& args, int sample, int parent, int channel) {

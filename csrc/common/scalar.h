@@ -29,6 +29,12 @@ struct BFloat16 {
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+// Adjacent channels that move as one access. A GPU needs the alignment that this states.
+template <class T, int kLanes>
+struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Pack {
+  T lane[kLanes];
+};
+
 template <class To, class From>
 OSLO_HD To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -15,11 +15,9 @@ from ..geometry.grid import Grid
 from ..geometry.plans import adjoint_plan, forward_plan
 from ..geometry.stencils import STENCILS
 from . import native, tables
-from .kernel_choice import choose_conv_kernel
+from .kernel_choice import choose_conv_kernel, uses_tensor_cores
 from .layout import aligned_rows, empty_signal, pixel_major
 from .registry import Op, define_op, keep_grids, run
-
-_TENSOR_CORE_KERNELS = ("mma", "hopper")
 
 
 def _passes(stencil: str, source: str, target: str, adjoint: bool, device: torch.device) -> Any:
@@ -65,7 +63,7 @@ def _conv_kernel(
     kernel = choose_conv_kernel(x.device, x.dtype).kernel
     native.launch(
         "conv",
-        aligned_rows(x) if kernel in _TENSOR_CORE_KERNELS else pixel_major(x),
+        aligned_rows(x) if uses_tensor_cores(kernel) else pixel_major(x),
         weight.transpose(0, 1) if adjoint else weight,
         None if bias is None else bias.contiguous(),
         None if residual is None else pixel_major(residual),
@@ -90,7 +88,7 @@ def _weight_grad_kernel(
     if x.numel() == 0 or grad.numel() == 0:
         return grad.zero_()
     kernel = choose_conv_kernel(x.device, x.dtype).kernel
-    prepare = aligned_rows if kernel in _TENSOR_CORE_KERNELS else pixel_major
+    prepare = aligned_rows if uses_tensor_cores(kernel) else pixel_major
     (only,) = _passes(stencil, source, target, False, x.device)
     native.launch("conv_weight_grad", prepare(x), prepare(grad_out), grad, only, kernel)
     return grad

@@ -1,5 +1,6 @@
 """Which convolution kernel runs, and why."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -22,9 +23,12 @@ class Choice(NamedTuple):
 
 @contextmanager
 def conv_kernel(name: str) -> Iterator[None]:
-    """Selects a convolution kernel by name, in every thread, for the devices that it is for."""
+    """Selects a convolution kernel by name, in every thread, for the devices that it is for.
+
+    "hopper:<tile rows>:<halo stages>:<weight stages>" also sets that kernel's pipeline.
+    """
     global _selected
-    if name not in CPU_KERNELS + CUDA_KERNELS:
+    if name not in CPU_KERNELS + CUDA_KERNELS and not re.fullmatch(r"hopper(:\d+){3}", name):
         raise ValueError(f"the kernels are {CPU_KERNELS} on the CPU and {CUDA_KERNELS} on CUDA")
     previous, _selected = _selected, name
     try:
@@ -56,8 +60,12 @@ def choose_conv_kernel(device: torch.device | str, dtype: torch.dtype) -> Choice
         return Choice("general", "float64 does not use tensor cores")
     if dtype == torch.float32 and not _tf32_allowed():
         return Choice("general", "torch has TF32 switched off for convolutions")
-    if _selected in CUDA_KERNELS:
-        if _selected not in usable:
+    if _selected is not None and _selected not in CPU_KERNELS:
+        if _selected.partition(":")[0] not in usable:
             raise RuntimeError(f"this GPU and build can run {usable}, not {_selected!r}")
         return Choice(_selected, "selected by name")
     return Choice(usable[-1], "the fastest that this GPU and build can run")
+
+
+def uses_tensor_cores(kernel: str) -> bool:
+    return kernel.startswith(("mma", "hopper"))

@@ -1,0 +1,232 @@
+"""The measurements of gpu_report.py. Each section yields rows of times in ms.
+
+python benchmarks/gpu_speed.py SECTION... [--device cpu --shrink 32]
+"""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import baselines
+import torch
+from timing import race
+from torch import Tensor
+
+from oslo_ext import Grid, SphereDRUNet, conv_kernel, functional
+from oslo_ext.ops.kernel_choice import cuda_kernels
+
+SHAPES = [(1024, 64), (512, 128), (256, 256), (128, 512)]
+Row = dict[str, Any]
+
+
+@dataclass
+class Bench:
+    device: torch.device
+    shrink: int  # divides every size, for a rehearsal
+    dtype: torch.dtype = torch.bfloat16
+
+    def grid(self, nside: int) -> Grid:
+        return Grid(max(nside // self.shrink, 2))
+
+    def signal(self, channels: int, grid: Grid, batch: int = 1) -> Tensor:
+        return torch.randn(batch, grid.npix, channels, device=self.device, dtype=self.dtype).mT
+
+    def weight(self, outs: int, ins: int) -> Tensor:
+        weight = torch.randn(outs, ins, 3, 3, device=self.device, dtype=self.dtype) / (3 * ins**0.5)
+        return weight.contiguous(memory_format=torch.channels_last)
+
+    def row(self, case: str, rivals: dict[str, Callable[[], object]], **work: float) -> Row:
+        """`work` is flops or bytes, from which the first rival's rate follows."""
+        times = race(rivals, self.device)
+        seconds = next(iter(times.values())) / 1e3
+        units = {"flops": "TFLOP/s", "bytes": "TB/s"}
+        return {"case": case, "ms": times} | {units[k]: v / seconds / 1e12 for k, v in work.items()}
+
+    def kernels(self) -> list[str]:
+        return cuda_kernels(self.device) if self.device.type == "cuda" else []
+
+
+def require_close(ours: Tensor, theirs: Tensor, tolerance: float = 0.03) -> None:
+    error = ((ours - theirs).abs().max() / theirs.abs().max()).item()
+    if not error <= tolerance:
+        raise SystemExit(f"results differ by {error:.3g} of the largest value: not timing them")
+
+
+def with_kernel(name: str, work: Callable[[], object]) -> object:
+    with conv_kernel(name):
+        return work()
+
+
+def ceilings(bench: Bench) -> Iterator[Row]:
+    size = 8192 // bench.shrink
+    a, b = torch.randn(2, size, size, device=bench.device, dtype=bench.dtype)
+    yield bench.row(f"GEMM {size}^3", {"torch": lambda: a @ b}, flops=2 * size**3)
+    x = bench.signal(64, bench.grid(1024))
+    yield bench.row("copy", {"torch": x.clone}, bytes=2 * x.nbytes)
+
+
+def forward(bench: Bench) -> Iterator[Row]:
+    for nside, channels in [*SHAPES, (1024, 32)]:
+        grid = bench.grid(nside)
+        x, weight = bench.signal(channels, grid), bench.weight(channels, channels)
+        padded, gather = baselines.PadConv(grid, bench.device), baselines.Gather(grid, bench.device)
+        faces, ours = padded.load(x), partial(functional.sphere_conv2d, x, weight)
+        require_close(ours(), padded.unload(padded.conv(faces, weight)))
+        rivals = {
+            "ours": ours,
+            "pad+conv": partial(padded.conv, faces, weight),
+            "compiled pad+conv": partial(torch.compile(padded.conv, dynamic=False), faces, weight),
+            "planar": partial(baselines.Planar(grid, bench.device).conv, faces, weight),
+            "gather": partial(gather.conv, gather.load(x), weight),
+        }
+        if "hopper" in bench.kernels():
+            rivals["ours on mma.sync"] = partial(with_kernel, "mma", ours)
+        yield bench.row(
+            f"forward {grid.nside}, {channels}", rivals, flops=18 * channels * x.numel()
+        )
+
+
+def gradients(bench: Bench) -> Iterator[Row]:
+    for nside, channels in SHAPES:
+        grid = bench.grid(nside)
+        x, grad = bench.signal(channels, grid), bench.signal(channels, grid)
+        weight = bench.weight(channels, channels).requires_grad_()
+        planar = baselines.Planar(Grid(grid.nside, "xy"), bench.device)
+        faces, faces_grad = planar.load(x).requires_grad_(), planar.load(grad)
+        ours, theirs = functional.sphere_conv2d, planar.conv
+        for name, of_input in ("input", True), ("weight", False):
+            rivals = {}
+            for rival, conv, signal, seed in (
+                ("ours", ours, x, grad),
+                ("planar", theirs, faces, faces_grad),
+            ):
+                pair = (
+                    signal.detach().requires_grad_(of_input),
+                    weight.detach().requires_grad_(not of_input),
+                )
+                rivals[rival] = partial(
+                    torch.autograd.grad, conv(*pair), pair[not of_input], seed, retain_graph=True
+                )
+            case = f"{name} gradient {grid.nside}, {channels}"
+            yield bench.row(case, rivals, flops=18 * channels * x.numel())
+
+
+def tf32(bench: Bench) -> Iterator[Row]:
+    bench = Bench(bench.device, bench.shrink, torch.float32)
+    for nside, channels in (512, 64), (128, 256):
+        grid = bench.grid(nside)
+        x = bench.signal(channels, grid).requires_grad_()
+        weight = bench.weight(channels, channels).requires_grad_()
+        padded = baselines.PadConv(grid, bench.device)
+        faces = padded.load(x.detach()).requires_grad_()
+
+        def both_ways(conv: Callable[..., Tensor], x: Tensor, weight: Tensor = weight) -> object:
+            return torch.autograd.grad(conv(x, weight), (x, weight), x.detach())
+
+        ways = {"ours": (functional.sphere_conv2d, x), "pad+conv": (padded.conv, faces)}
+        case, flops = f"{grid.nside}, {channels}", 18 * channels * x.numel()
+        rivals = {name: partial(conv, signal, weight) for name, (conv, signal) in ways.items()}
+        yield bench.row(f"TF32 forward {case}", rivals, flops=flops)
+        rivals = {name: partial(both_ways, *way) for name, way in ways.items()}
+        yield bench.row(f"TF32 forward and backward {case}", rivals, flops=3 * flops)
+
+
+def pipelines(bench: Bench) -> Iterator[Row]:
+    """The Hopper kernel's tile rows, halo stages and weight stages."""
+    names = ["hopper", *(f"hopper:{p}" for p in ("32:2:15", "32:3:4", "32:4:4", "16:6:9"))]
+    for nside, channels in SHAPES if "hopper" in bench.kernels() else []:
+        x, weight = bench.signal(channels, bench.grid(nside)), bench.weight(channels, channels)
+        work = partial(functional.sphere_conv2d, x, weight)
+        rivals = {name: partial(with_kernel, name, work) for name in names}
+        rivals["with residual"] = partial(work, residual=torch.randn_like(x))
+        yield bench.row(f"pipelines {nside}, {channels}", rivals, flops=18 * channels * x.numel())
+
+
+def hierarchy(bench: Bench) -> Iterator[Row]:
+    grid = bench.grid(1024)
+    fine, coarse = bench.signal(64, grid), bench.signal(256, grid.coarser())
+    for name in "avg_pool2d", "max_pool2d", "pixel_unshuffle", "pixel_shuffle":
+        x = coarse if name == "pixel_shuffle" else fine
+        work = partial(getattr(functional, f"sphere_{name}"), x)
+        moved = x.nbytes + work().nbytes
+        same_bytes = x.mT.flatten()[: moved // 2 // x.element_size()]
+        yield bench.row(name, {"ours": work, "copy": same_bytes.clone}, bytes=moved)
+
+
+def network(bench: Bench) -> Iterator[Row]:
+    grid = Grid(max(bench.grid(1024).nside, 8))
+    model = SphereDRUNet().to(bench.device, bench.dtype).requires_grad_(False)
+    x = bench.signal(4, grid)
+    ours = partial(model, x[:, :3], x[:, 3:])
+    padded, gather = (way(grid, bench.device, 4) for way in (baselines.PadConv, baselines.Gather))
+    theirs = SphereDRUNet().to(bench.device, bench.dtype, memory_format=torch.channels_last)
+    theirs.requires_grad_(False).load_state_dict(model.state_dict())
+    arguments = padded, theirs, padded.load(x)
+    require_close(ours(), padded.unload(baselines.drunet(*arguments)), 0.05)
+    rivals = {
+        "ours": ours,
+        "pad+conv": partial(baselines.drunet, *arguments),
+        "compiled pad+conv": partial(torch.compile(baselines.drunet, dynamic=False), *arguments),
+        "gather": partial(baselines.drunet, gather, model, gather.load(x)),
+    }
+    yield bench.row(f"SphereDRUNet, nside {grid.nside}", rivals)
+
+
+def training(bench: Bench) -> Iterator[Row]:
+    """The paper's step: 8 patches, L1 loss and Adam, under autocast with float32 weights."""
+    grid = Grid.patch(1024, max(256 // bench.shrink, 8), 0)
+    noisy, clean = bench.signal(4, grid, 8).float(), bench.signal(3, grid, 8).float()
+
+    def step_of(way: baselines.Gather | baselines.Planar | None) -> Callable[[], None]:
+        model = SphereDRUNet().to(bench.device)
+        if isinstance(way, baselines.Planar):
+            model.to(memory_format=torch.channels_last)
+        optimizer = torch.optim.Adam(model.parameters(), 5e-5, fused=True)
+        x, target = (way.load(noisy), way.load(clean)) if way else (noisy, clean)
+
+        def step() -> None:
+            with torch.autocast(bench.device.type, bench.dtype):
+                out = baselines.drunet(way, model, x) if way else model(x[:, :3], x[:, 3:], grid)
+            (out - target).abs().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    rivals = {
+        "ours": step_of(None),
+        "planar": step_of(baselines.Planar(grid, bench.device)),
+        "gather": step_of(baselines.Gather(grid, bench.device, 4)),
+    }
+    yield bench.row(f"training step, 8 x {grid.npix} pixels", rivals)
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (ceilings, forward, gradients, tf32, pipelines, hierarchy, network, training)
+}
+
+
+def add_size_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--shrink", type=int, help="divide sizes by this (default: 128 on the CPU)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="+", choices=SECTIONS)
+    add_size_arguments(parser)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    bench = Bench(torch.device(args.device), args.shrink or (128 if args.device == "cpu" else 1))
+    for section in args.sections:
+        for row in SECTIONS[section](bench):
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

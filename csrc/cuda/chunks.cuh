@@ -1,0 +1,110 @@
+// Chunks of rows in shared memory, as the tensor-core kernels keep them.
+//
+// A cell is one row's chunk: 128 bytes, whose pieces are permuted by bits 7 to 9 of the address.
+// That is wgmma's 128-byte swizzle, and it also frees ldmatrix of bank conflicts. Since it depends
+// on the address alone, a tap's shifted view of a halo tile is the same tile at another offset.
+#pragma once
+
+#include "cuda/conv_kernels.cuh"
+#include "cuda/ptx.cuh"
+
+namespace oslo {
+
+OSLO_HD uint32_t swizzled(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+
+OSLO_HD uint32_t piece_address(uint32_t tile, int cell, int piece) {
+  return swizzled(tile + cell * kChunkBytes + piece * kPieceBytes);
+}
+
+OSLO_HD constexpr int halo_cells(int tile_rows) { return (tile_rows + 2) * kHaloWidth; }
+
+// How far the cell that a window place reads lies from the pixel's first.
+OSLO_HD int window_offset(int place) { return place / 3 * kHaloWidth + place % 3; }
+
+// One chunk of one sample in global memory.
+struct Chunk {
+  const char* first_row;
+  int row_bytes, pieces;
+  int steps;  // tensor cores take two pieces at a step: 1, 2 or 4, and zeros follow the last piece
+
+  template <class T>
+  OSLO_HD static Chunk of(const Rows& signal, int sample, int channel) {
+    const int pieces = (signal.channels - channel) / int(kPieceBytes / sizeof(T));
+    return {reinterpret_cast<const char*>(signal.row<T>(sample, 0) + channel),
+            int(signal.row_stride * sizeof(T)), pieces, pieces > 4 ? 4 : (pieces + 1) / 2};
+  }
+};
+
+// Calls `function` with a chunk's steps as a compile-time constant.
+template <class Function>
+__device__ __forceinline__ void visit_steps(int steps, Function&& function) {
+  if (steps == 4) return function(std::integral_constant<int, 4>{});
+  if (steps == 2) return function(std::integral_constant<int, 2>{});
+  function(std::integral_constant<int, 1>{});
+}
+
+template <class T>
+void require_whole_pieces(const Rows& signal) {
+  require(signal.is_aligned<T>(kPieceBytes / sizeof(T)) && signal.row_stride < 1 << 28,
+          "tensor-core kernels need rows of whole 16-byte pieces");
+}
+
+// This lane's entry in a group of 32 from a table of rows.
+__device__ __forceinline__ int lane_row(const int32_t* table, int cells, int group) {
+  const int cell = 32 * group + threadIdx.x % 32;
+  return cell < cells ? __ldg(table + cell) : -1;
+}
+
+// A warp starts to copy a group of 32 cells, whose rows came from `lane_row`. Missing rows and
+// pieces become zeros.
+template <int kPieces>
+__device__ __forceinline__ void gather_group(uint32_t tile, int cells, int group, int own_row,
+                                             const Chunk& chunk) {
+  constexpr int kRoundCells = 32 / kPieces;
+  const int lane = threadIdx.x % 32, piece = lane % kPieces, cell = 32 * group + lane / kPieces;
+  const uint32_t address = piece_address(tile, cell, piece);
+  const char* source = chunk.first_row + piece * kPieceBytes;
+  const int lowest_row = piece < chunk.pieces ? 0 : INT32_MAX;
+  OSLO_UNROLL
+  for (int ahead = 0; ahead < 32; ahead += kRoundCells) {
+    const int row = __shfl_sync(~0u, own_row, ahead + lane / kPieces);
+    if (ahead >= cells - cell) continue;
+    // The swizzle repeats after eight cells, and four cells flip its highest bit.
+    ptx::copy_async((address ^ ahead % 8 * kPieceBytes) + ahead * kChunkBytes,
+                    source + int64_t{row} * chunk.row_bytes, row >= lowest_row);
+  }
+}
+
+// One warp's rows of a table that `kWarps` warps gather together. Reading them is a step of its
+// own, so that it can run ahead of the copy.
+template <int kCells, int kWarps>
+struct Gather {
+  static constexpr int kGroups = ceil_div(kCells, 32 * kWarps);
+  int rows[kGroups];
+
+  __device__ __forceinline__ Gather(const int32_t* table, int warp) {
+    OSLO_UNROLL
+    for (int i = 0; i < kGroups; ++i) rows[i] = lane_row(table, kCells, warp + i * kWarps);
+  }
+
+  __device__ __forceinline__ void copy(uint32_t tile, const Chunk& chunk, int warp) const {
+    Gather left = *this;  // shifts, since registers cannot be indexed and unrolling spills
+#pragma unroll 1
+    for (int group = warp; 32 * group < kCells; group += kWarps) {
+      visit_steps(chunk.steps, [&](auto steps) {
+        gather_group<2 * decltype(steps)::value>(tile, kCells, group, left.rows[0], chunk);
+      });
+      OSLO_UNROLL
+      for (int i = 1; i < kGroups; ++i) left.rows[i - 1] = left.rows[i];
+    }
+  }
+};
+
+// Stores two adjacent input channels of a weight gradient's partial sum, if they exist.
+__device__ __forceinline__ void store_sum_pair(const PartialSums& sums, int split, int tap, int out,
+                                               int in, float first, float second) {
+  if (tap < 0 || out >= sums.out_channels || in >= sums.pitch) return;
+  *reinterpret_cast<Pack<float, 2>*>(sums.row<float>(split, tap, out) + in) = {{first, second}};
+}
+
+}  // namespace oslo

@@ -1,0 +1,285 @@
+// The convolution on wgmma: sm_90a; bf16, fp16 and TF32.
+//
+// A work item is 64 output channels of one tile, 8 x 32 pixels (or half of one). The weights are
+// wgmma's A and the pixels its B, so that even a 64-channel layer runs the widest instruction,
+// which asks least of shared memory. A tap is the same halo tile, described from another first
+// cell.
+//
+// One persistent block runs on each multiprocessor. Three warps gather halo chunks, and one thread
+// streams weight blocks, or loads them once if all fit. Two warpgroups take items in turn, so that
+// one stores its results while the other has the tensor cores.
+//
+// Shared memory by default: 9 x 8 KB of weights, 2 x 8 KB for stores, 3 x 42.5 KB of halo,
+// barriers.
+#include "cuda/pipeline_hopper.cuh"
+#include "cuda/store_hopper.cuh"
+
+namespace oslo {
+namespace {
+
+constexpr int kThreads = 3 * kWarpgroup, kHaloWarps = 3;
+constexpr int kTurnBarrier = 1, kStoreBarrier = 3;  // each is followed by the second warpgroup's
+
+// The taps between one target plane and one source plane. There is at least one.
+struct TapList {
+  int count;
+  uint8_t tap[kWindow], cell[kWindow];
+};
+
+struct Params {
+  ConvStep step;
+  PackedWeight packed;
+  int steps;  // of two pieces, in each chunk
+  int items, halo_stages, weight_stages;
+  bool resident;  // weight block i stays in stage i
+  int taps_of_target[4];
+  TapList lists[kMaxPlanePairs];
+
+  __device__ __forceinline__ const TapList& list(const WorkItem& item, int plane) const {
+    return lists[item.target_plane * step.pass.source_planes + plane];
+  }
+};
+
+template <int kRows>
+struct SharedMap {
+  static constexpr int kHaloBytes = halo_cells(kRows) * kChunkBytes;
+  uint32_t weights, staging, halos, weight_barriers, halo_barriers, end;
+
+  OSLO_HD SharedMap(uint32_t start, const Params& params)
+      : weights(start),
+        staging(weights + params.weight_stages * kWeightBlockBytes),
+        halos(staging + 2 * kStagingBytes),
+        weight_barriers(halos + params.halo_stages * kHaloBytes),
+        halo_barriers(weight_barriers + params.weight_stages * Ring::kBytesPerStage),
+        end(halo_barriers + params.halo_stages * Ring::kBytesPerStage) {}
+};
+
+template <int kRows>
+__device__ __forceinline__ WorkItem item_at(const Params& params, int index) {
+  return WorkItem(index, params.step.pass, params.packed.out_blocks, kRows);
+}
+
+template <class T, int kRows>
+__device__ __forceinline__ void load_halos(const Params& params, uint32_t halos, Ring ring,
+                                           int warp) {
+  using HaloGather = Gather<halo_cells(kRows), kHaloWarps>;
+  const Pass& pass = params.step.pass;
+  WorkItem item = item_at<kRows>(params, blockIdx.x);
+  HaloGather next(item.halo(pass, 0), warp);
+  for (int index = blockIdx.x; index < params.items; index += gridDim.x) {
+    const int later = index + gridDim.x;
+    const WorkItem following = item_at<kRows>(params, later < params.items ? later : index);
+    for (int plane = 0; plane < pass.source_planes; ++plane) {
+      const HaloGather gather = next;
+      const bool last = plane + 1 == pass.source_planes;
+      next = HaloGather(last ? following.halo(pass, 0) : item.halo(pass, plane + 1), warp);
+      for (int chunk = 0; chunk < params.packed.chunks; ++chunk, ring.advance()) {
+        ring.wait_until_empty();
+        Chunk source = Chunk::of<T>(params.step.x, item.sample, chunk * (kChunkBytes / sizeof(T)));
+        source.steps = params.steps;
+        gather.copy(halos + ring.stage * SharedMap<kRows>::kHaloBytes, source, warp);
+        ptx::arrive_after_copies(ring.full());
+      }
+    }
+    item = following;
+  }
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
+
+template <int kRows>
+__device__ __forceinline__ void load_weights(const Params& params, uint32_t weights, Ring ring) {
+  const Pass& pass = params.step.pass;
+  const PackedWeight& packed = params.packed;
+  const auto copy = [&](int block) {
+    ptx::copy_bulk(weights + ring.stage * kWeightBlockBytes, packed.block(block), kWeightBlockBytes,
+                   ring.full());
+  };
+  if (params.resident) {
+    for (ring.stage = 0; ring.stage < packed.blocks(); ++ring.stage) copy(ring.stage);
+    // This block's items may not use them all, and no copy may outlive it.
+    for (ring.stage = 0; ring.stage < packed.blocks(); ++ring.stage) ring.wait_until_full();
+    return;
+  }
+  for (int index = blockIdx.x; index < params.items; index += gridDim.x) {
+    const WorkItem item = item_at<kRows>(params, index);
+    for (int plane = 0; plane < pass.source_planes; ++plane) {
+      const TapList& list = params.list(item, plane);
+      for (int chunk = 0; chunk < packed.chunks; ++chunk) {
+#pragma unroll 1
+        for (int n = 0; n < list.count; ++n, ring.advance()) {
+          ring.wait_until_empty();
+          copy(packed.index(item.out_block, chunk, list.tap[n]));
+        }
+      }
+    }
+  }
+}
+
+// The stages that products still in flight read, as their "empty" barriers.
+struct Held {
+  uint32_t halo = 0, weights = 0;
+
+  __device__ __forceinline__ void let_go() {
+    release(halo);
+    release(weights);
+    halo = weights = 0;
+  }
+};
+
+// Starts all of an item's products, `kSteps` for each tap of each chunk. The last tap's are still
+// in flight on return. No loop here can be skipped: if one could, ptxas would serialise the
+// products.
+template <class T, int kRows, int kSteps>
+__device__ __forceinline__ Held multiply(float (&sums)[4 * kRows], const Params& params,
+                                         const WorkItem& item, const SharedMap<kRows>& map,
+                                         Ring& halos, Ring& weights) {
+  Held held;
+  int plane = 0, chunk = 0;
+  do {
+    const TapList& list = params.list(item, plane);
+    const uint32_t halo = map.halos + halos.stage * SharedMap<kRows>::kHaloBytes;
+    halos.wait_until_full();
+    ptx::fence_async_proxy();  // cp.async wrote the halo, and wgmma reads it
+    int n = 0;
+#pragma unroll 1
+    do {
+      if (params.resident) {
+        weights.stage = params.packed.index(item.out_block, chunk, list.tap[n]);
+        weights.parity = 0;
+      }
+      const uint64_t a = operand(map.weights + weights.stage * kWeightBlockBytes, 8);
+      const uint64_t b = operand(halo + list.cell[n] * kChunkBytes, kHaloWidth);
+      weights.wait_until_full();
+      ptx::begin_products();
+      OSLO_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        ptx::wgmma<T, false>(sums, a + 2 * step, b + 2 * step);  // a descriptor counts in pieces
+      }
+      ptx::commit_products();
+      ptx::wait_for_products<1>();
+      held.let_go();
+      if (!params.resident) held.weights = weights.empty();
+      weights.advance();
+    } while (++n < list.count);
+    held.halo = halos.empty();
+    halos.advance();
+    if (++chunk == params.packed.chunks) chunk = 0, ++plane;
+  } while (plane < params.step.pass.source_planes);
+  return held;
+}
+
+template <class T, int kRows, class Store>
+__device__ __forceinline__ void compute(const Params& params, const SharedMap<kRows>& map,
+                                        Ring halos, Ring weights, int group) {
+  const ConvStep& step = params.step;
+  for (int index = blockIdx.x + group * gridDim.x; index < params.items; index += 2 * gridDim.x) {
+    const WorkItem item = item_at<kRows>(params, index);
+    Store store(step, item);
+    float sums[4 * kRows];
+    start_from_bias<T>(sums, step, item);
+    if (index >= int(gridDim.x)) {
+      // The other warpgroup has the item before. Its turn must end first: a wait on a barrier can
+      // tell one phase from the next, but not from the one after.
+      const int taps =
+          params.taps_of_target[item_at<kRows>(params, index - gridDim.x).target_plane];
+      halos.skip(params.packed.chunks * step.pass.source_planes);
+      weights.skip(taps * params.packed.chunks);
+      ptx::sync_named(kTurnBarrier + group, 2 * kWarpgroup);
+    }
+    const auto run_products = [&](auto steps) {
+      ptx::pin(sums);
+      Held held =
+          multiply<T, kRows, decltype(steps)::value>(sums, params, item, map, halos, weights);
+      if (index + int(gridDim.x) < params.items)
+        ptx::arrive_named(kTurnBarrier + 1 - group, 2 * kWarpgroup);
+      ptx::wait_for_products<0>();
+      ptx::pin(sums);
+      held.let_go();
+    };
+    visit_steps(params.steps, run_products);
+    store(sums, map.staging + group * kStagingBytes, kStoreBarrier + group);
+  }
+}
+
+template <class T, int kRows, class Store>
+__global__ void __launch_bounds__(kThreads, 1)
+    conv_hopper_kernel(const __grid_constant__ Params params) {
+  const SharedMap<kRows> map(ptx::shared_address(shared_memory()), params);
+  const Ring halos{map.halo_barriers, params.halo_stages};
+  const Ring weights{map.weight_barriers, params.weight_stages};
+  const int warp = uniform_warp();
+  if (threadIdx.x == 0) {
+    halos.init(32 * kHaloWarps, 4);
+    weights.init(1, 4);
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+  if (warp < 4) {
+    ptx::give_up_registers<56>();
+    if (warp < kHaloWarps) {
+      load_halos<T, kRows>(params, map.halos, halos, warp);
+    } else if (threadIdx.x % 32 == 0) {
+      load_weights<kRows>(params, map.weights, weights);
+    }
+  } else {
+    ptx::take_registers<224>();
+    compute<T, kRows, Store>(params, map, halos, weights, warp / 4 - 1);
+  }
+}
+
+template <class T, int kRows, class Store>
+void launch_hopper(Params params, HopperShape shape, const Context& context) {
+  params.items = count_work_items(params.step, params.packed.out_blocks, kRows);
+  params.halo_stages = shape.halo_stages ? shape.halo_stages : 3 * kTileHeight / kRows;
+  params.weight_stages = shape.weight_stages ? shape.weight_stages : kWindow;
+  params.resident = params.packed.blocks() <= params.weight_stages;
+  const SharedMap<kRows> map(0, params);
+  require(std::min(params.halo_stages, params.weight_stages) >= 2 &&
+              std::max(params.halo_stages, params.weight_stages) <= 32 &&
+              map.end <= kMaxSharedBytes,
+          "the Hopper kernel needs two stages of each kind, and all must fit in shared memory");
+  launch(conv_hopper_kernel<T, kRows, Store>, std::min(params.items, multiprocessors(context)),
+         kThreads, map.end, context, params);
+}
+
+}  // namespace
+
+void conv_hopper(Dtype dtype, const ConvStep& step, const PackedWeight& packed, HopperShape shape,
+                 const Context& context) {
+  const Pass& pass = step.pass;
+  require(pass.target_planes <= 4, "a pass has too many target planes");
+  require(shape.tile_rows == 0 || shape.tile_rows == 16 || shape.tile_rows == 32,
+          "the Hopper kernel's tiles have 16 or 32 rows");
+  Params params{};
+  params.step = step;
+  params.packed = packed;
+  for (int pair = 0; pair < pass.target_planes * pass.source_planes; ++pair) {
+    TapList& list = params.lists[pair];
+    for (int place = 0; place < kWindow; ++place) {
+      if (pass.taps[pair][place] < 0) continue;
+      list.tap[list.count] = pass.taps[pair][place];
+      list.cell[list.count++] = window_offset(place);
+    }
+    require(list.count > 0, "the Hopper kernel needs a tap between each pair of planes");
+    params.taps_of_target[pair / pass.source_planes] += list.count;
+  }
+  if (shape.tile_rows == 0) {
+    const int items = count_work_items(step, packed.out_blocks, kTileHeight);
+    shape.tile_rows = 2 * items <= multiprocessors(context) ? 16 : 32;
+  }
+  visit_tensor_core(dtype, [&](auto element) {
+    using T = decltype(element);
+    params.steps = Chunk::of<T>(step.x, 0, 0).steps;
+    if constexpr (sizeof(T) == 2) {
+      if (has_aligned_outputs<T>(step)) {
+        if (shape.tile_rows == 16)
+          return launch_hopper<T, 16, StagedStore<T, 16>>(params, shape, context);
+        return launch_hopper<T, 32, StagedStore<T, 32>>(params, shape, context);
+      }
+    }
+    launch_hopper<T, 32, DirectStore<T, 32>>(params, shape, context);
+  });
+}
+
+}  // namespace oslo

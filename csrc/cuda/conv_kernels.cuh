@@ -1,0 +1,150 @@
+// What conv.cu hands to each convolution kernel.
+#pragma once
+
+#include "common/conv.h"
+#include "cuda/runtime.cuh"
+
+namespace oslo {
+
+// Tensor-core kernels see a signal in chunks: 128 bytes of each row, in eight 16-byte pieces.
+constexpr int kPieceBytes = 16, kChunkPieces = 8, kChunkBytes = kPieceBytes * kChunkPieces;
+constexpr int kBlockOutputs = 64, kWeightBlockBytes = kBlockOutputs * kChunkBytes;
+
+// The weight in the signal's dtype, in blocks that are copied to shared memory as they are:
+// one swizzled chunk of input channels for each of 64 output channels.
+struct PackedWeight {
+  char* data;
+  int out_blocks, chunks, taps;
+
+  OSLO_HD int blocks() const { return out_blocks * chunks * taps; }
+  OSLO_HD int index(int out_block, int chunk, int tap) const {
+    return (out_block * chunks + chunk) * taps + tap;
+  }
+  OSLO_HD char* block(int index) const { return data + int64_t{index} * kWeightBlockBytes; }
+};
+
+// The Hopper kernel's pipeline. Zeros leave the choice to it.
+struct HopperShape {
+  int tile_rows, halo_stages, weight_stages;
+};
+
+// Each split's share of the weight gradient: (splits, taps, out_channels, pitch) accumulators.
+struct PartialSums {
+  void* data;
+  int splits, taps, out_channels, pitch;
+
+  template <class A>
+  OSLO_HD A* row(int split, int tap, int out) const {
+    return static_cast<A*>(data) + ((int64_t{split} * taps + tap) * out_channels + out) * pitch;
+  }
+};
+
+// How a weight-gradient kernel's blocks share the work: blockIdx.x is a pair of planes and a block
+// of channels; blockIdx.y takes every gridDim.y-th tile of the batch.
+struct GradJob {
+  int target_plane, source_plane, first_out, first_in;
+
+  __device__ __forceinline__ GradJob(const WeightGradStep& step, int outs, int ins) {
+    const int in_blocks = ceil_div(step.grad_weight.in_channels, ins);
+    const int out_blocks = ceil_div(step.grad_weight.out_channels, outs);
+    const int pair = blockIdx.x / (in_blocks * out_blocks);
+    first_in = blockIdx.x % in_blocks * ins;
+    first_out = blockIdx.x / in_blocks % out_blocks * outs;
+    source_plane = pair % step.pass.source_planes;
+    target_plane = pair / step.pass.source_planes;
+  }
+};
+
+struct GradLaunch {
+  dim3 blocks;
+  PartialSums sums;
+};
+
+// Splits the tiles so that about `blocks_per_sm` blocks of `outs` by `ins` channels fill each
+// multiprocessor. Each block leaves `shares` partial sums.
+GradLaunch plan_weight_grad(const WeightGradArgs& args, int outs, int ins, int blocks_per_sm,
+                            int shares, const Context& context);
+
+void conv_general(Dtype, const ConvStep&, const Context&);
+void conv_mma(Dtype, const ConvStep&, const PackedWeight&, const Context&);
+void conv_hopper(Dtype, const ConvStep&, const PackedWeight&, HopperShape, const Context&);
+PartialSums weight_grad_general(const WeightGradArgs&, const Context&);
+PartialSums weight_grad_mma(const WeightGradArgs&, const Context&);
+PartialSums weight_grad_hopper(const WeightGradArgs&, const Context&);
+
+// As visit_floating, for the types that tensor cores take.
+template <class Function>
+void visit_tensor_core(Dtype dtype, Function&& function) {
+  if (dtype == Dtype::bfloat16) return function(BFloat16{});
+  if (dtype == Dtype::float16) return function(Half{});
+  require(dtype == Dtype::float32, "tensor-core kernels do not take this dtype");
+  function(float{});
+}
+
+// One block's or warpgroup's share of a pass: some rows of a tile, for one block of channels.
+struct WorkItem {
+  int out_block, target_plane, first_row, tile, sample;
+
+  // Items that read the same halo are adjacent, so that the L2 cache serves all but the first.
+  __device__ __forceinline__ WorkItem(unsigned item, const Pass& pass, unsigned out_blocks,
+                                      int rows) {
+    const unsigned planes = pass.target_planes, parts = kTileHeight / rows, tiles = pass.tiles;
+    const unsigned halo = item / out_blocks / planes;
+    out_block = item % out_blocks;
+    // Planes differ in cost; rotating them gives each persistent block a mixture.
+    target_plane = (item / out_blocks + halo) % planes;
+    first_row = halo % parts * rows;
+    tile = halo / parts % tiles;
+    sample = halo / parts / tiles;
+  }
+
+  __device__ __forceinline__ const int32_t* halo(const Pass& pass, int plane) const {
+    return pass.halo(tile, plane) + first_row * kHaloWidth;
+  }
+  __device__ __forceinline__ const int32_t* outputs(const Pass& pass) const {
+    return pass.outputs(tile, target_plane) + first_row * kTileWidth;
+  }
+};
+
+inline int count_work_items(const ConvStep& step, int out_blocks, int rows) {
+  const int64_t items = int64_t{step.x.batch} * step.pass.tiles * step.pass.target_planes *
+                        out_blocks * (kTileHeight / rows);
+  require(items < 1 << 30, "the signal is too large for one launch: split the batch");
+  return int(items);
+}
+
+// Whether outputs can be written, and the residual read, in whole pieces.
+template <class T>
+bool has_aligned_outputs(const ConvStep& step) {
+  return step.out.is_aligned<T>(8) && step.residual.is_aligned<T>(8);
+}
+
+// Adds the bias and residual to eight adjacent channels of one pixel, and stores those that exist.
+template <class T>
+__device__ __forceinline__ void finish_outputs(const ConvStep& step, bool aligned, int sample,
+                                               int row, int channel,
+                                               const Accumulator<T> (&sums)[8]) {
+  const int count = step.out.channels - channel;
+  if (row < 0 || count <= 0) return;
+  Pack<T, 8> values{};
+  if (step.residual.data) {
+    const T* residual = step.residual.row<T>(sample, row) + channel;
+    if (aligned) values = *reinterpret_cast<const Pack<T, 8>*>(residual);
+    OSLO_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      if (!aligned && i < count) values.lane[i] = residual[i];
+    }
+  }
+  T* out = step.out.row<T>(sample, row) + channel;
+  OSLO_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    Accumulator<T> value = sums[i] + widen(values.lane[i]);
+    if (step.bias && i < count)
+      value += load_parameter<T>(step.bias, step.weight.dtype, channel + i);
+    values.lane[i] = narrow<T>(step.relu ? relu(value) : value);
+    if (!aligned && i < count) out[i] = values.lane[i];
+  }
+  if (aligned) *reinterpret_cast<Pack<T, 8>*>(out) = values;
+}
+
+}  // namespace oslo
