@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from oslo_ext import Grid, SphereDRUNet, View, denoise_map, denoise_panorama
+from oslo_ext import Grid, SphereDRUNet, View, denoise_map, denoise_panorama, reorder
 from oslo_ext.jobs import panorama
 from oslo_ext.jobs.blocks import cut
+from oslo_ext.jobs.noise_map import for_each_pixel, resampled_noise
 from oslo_ext.jobs.panorama import estimate_sigma
 from oslo_ext.jobs.sphere import denoise_sphere
 
@@ -96,7 +97,7 @@ def test_values_that_are_not_finite_stay_put(model):
 
 @pytest.mark.parametrize(("nside", "side"), [(32, 96), (40, 84), (112, 104)])
 def test_blocks_equal_the_whole_sphere(model, nside, side):
-    sphere, levels = torch.randn(12 * nside**2, 3), torch.rand(3, nside, nside) + 1
+    sphere, levels = torch.randn(12 * nside**2, 3), torch.rand(4 * nside - 1) + 1
     with torch.no_grad():
         whole = denoise_sphere(model, sphere, levels)
         blocks = denoise_sphere(model, sphere, levels, max_pixels=side**2)
@@ -176,3 +177,11 @@ def test_bad_arguments_are_named(model):
         denoise_map(np.ones(50), model=model)
     with pytest.raises(ValueError, match="one by one"):
         denoise_map(np.ones((48, 3)), model=model)
+
+
+def test_the_noise_map_follows_the_density_of_pixels():
+    nside, area = 6, 0.01
+    levels = for_each_pixel(resampled_noise(2.0, area, nside, torch.device("cpu")))
+    colatitude = healpy.pix2ang(nside, np.arange(12 * nside**2))[0]
+    expected = 2 * np.sqrt(area * np.sin(colatitude) / healpy.nside2pixarea(nside))
+    np.testing.assert_allclose(reorder(levels[:, 0], "xy", "ring"), expected, 1e-5)

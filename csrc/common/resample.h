@@ -195,14 +195,22 @@ OSLO_HD void filter_ring(const ResampleArgs& args, const RingFilter& filter, int
     float weights[kLanczosTaps];
     OSLO_VECTOR_LOOP
     for (int i = 0; i < kLanczosTaps; ++i) weights[i] = lanczos((start + (done + i)) * step);
-    const bool inside = left + done >= 0 && left + done + kLanczosTaps <= args.width;
-    OSLO_UNROLL
-    for (int i = 0; i < kLanczosTaps; ++i) {
-      int x = left + done + i;
-      if (!inside) x = args.wraps ? wrapped(x, args.width) : mirrored(x, args.width);
+    const auto add = [&](int i, const float* values) {
       total += weights[i];
       OSLO_UNROLL
-      for (int c = 0; c < kChannels; ++c) sum.lane[c] += weights[i] * blended[x * kChannels + c];
+      for (int c = 0; c < kChannels; ++c) sum.lane[c] += weights[i] * values[c];
+    };
+    const int x = left + done;
+    if (x >= 0 && x + kLanczosTaps <= args.width) {
+      const float* const run = blended + x * kChannels;
+      OSLO_UNROLL
+      for (int i = 0; i < kLanczosTaps; ++i) add(i, run + i * kChannels);
+    } else {
+      OSLO_UNROLL
+      for (int i = 0; i < kLanczosTaps; ++i) {
+        add(i, blended + kChannels * (args.wraps ? wrapped(x + i, args.width)
+                                                 : mirrored(x + i, args.width)));
+      }
     }
   }
   const float scale = 1 / total;
@@ -310,11 +318,11 @@ OSLO_HD void store_value(void* photo, Dtype dtype, int64_t index, float value) {
   }
 }
 
-// Writes one pixel of the photo. `ring` is ring_of_row(args, row).
+// Writes one pixel of the photo.
 template <int kLanes>
-OSLO_HD void interpolate(const ResampleArgs& args, double ring, int row, int column) {
+OSLO_HD void interpolate(const ResampleArgs& args, const SphereWindow& window, int row,
+                         int column) {
   constexpr int kChannels = Pixel<kLanes>::kChannels;
-  const SphereWindow window = sphere_window(args, ring, column);
   const int64_t first = (int64_t{row} * args.width + column) * kChannels;
   Pixel<kLanes> value = read_window<kLanes>(args.sphere, args.nside, window);
   if (args.original) {

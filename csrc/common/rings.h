@@ -21,6 +21,7 @@ OSLO_HD T larger(T a, T b) {
 }
 
 OSLO_HD int wrapped(int value, int period) {
+  if (value >= 0 && value < period) return value;
   const int rest = value % period;
   return rest < 0 ? rest + period : rest;
 }
@@ -71,6 +72,7 @@ OSLO_HD int ring_pixel(int nside, int ring, int phase) {
 // frame_pixel for any x and y. Beyond a polar seam the frame follows the rings, on which it is
 // smooth, and beyond a pole it goes down the far side.
 OSLO_HD int continued_pixel(int nside, int quadrant, int x, int y) {
+  if (smaller(x, y) >= -nside && larger(x, y) < nside) return frame_pixel(nside, quadrant, x, y);
   int ring = 2 * nside - 1 - x - y, octant = 2 * quadrant + 1;
   if (ring < 1 || ring >= 4 * nside) {
     ring = smaller(larger(ring < 1 ? -ring : 8 * nside - ring, 1), 4 * nside - 1);

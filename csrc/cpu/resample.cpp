@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include "common/backend.h"
+#include "cpu/memory.h"
 
 namespace oslo {
 namespace {
@@ -13,11 +14,11 @@ constexpr int kTile = 64;     // a photo's row crosses the faces' rows, so tiles
 
 void to_sphere(const ResampleArgs& args, const Context& context) {
   const int size = args.width * args.channels;
-  const size_t room = ceil_div(size, kBlended) * kBlended;
-  auto* const rows = static_cast<float*>(context.scratch(context.threads * room * sizeof(float)));
+  const Buffers<float> rows(context, context.threads, size);
+  ask_for_huge_pages(args.sphere, sizeof(float) * args.lanes * 12 * args.nside * args.nside);
 #pragma omp parallel for schedule(dynamic, 32) num_threads(context.threads) firstprivate(args)
   for (int ring = 1; ring < 4 * args.nside; ++ring) {
-    float* const blended = rows + omp_get_thread_num() * room;
+    float* const blended = rows[omp_get_thread_num()];
     const RingFilter filter = ring_filter(args, ring);
     visit_photo(args, [&](auto element) {
       for (int first = 0; first < size; first += kBlended) {
@@ -33,6 +34,9 @@ void to_sphere(const ResampleArgs& args, const Context& context) {
 }
 
 void to_photo(const ResampleArgs& args, const Context& context) {
+  visit_photo(args, [&](auto element) {
+    ask_for_huge_pages(args.photo, sizeof(element) * args.channels * args.width * args.height);
+  });
 #pragma omp parallel for schedule(dynamic) num_threads(context.threads) firstprivate(args)
   for (int top = 0; top < args.height; top += kTile) {
     const int rows = smaller(kTile, args.height - top);
@@ -42,7 +46,7 @@ void to_photo(const ResampleArgs& args, const Context& context) {
       for (int left = 0; left < args.width; left += kTile) {
         for (int j = 0; j < rows; ++j) {
           for (int column = left; column < smaller(left + kTile, args.width); ++column) {
-            interpolate<lanes.value>(args, rings[j], top + j, column);
+            interpolate<lanes.value>(args, sphere_window(args, rings[j], column), top + j, column);
           }
         }
       }

@@ -9,7 +9,7 @@ constexpr int kThreads = 256;
 constexpr int kBlended = 8;  // elements of a row for each thread
 constexpr int64_t kRunBytes = 32 << 20;
 // A warp covers 8 x 4 pixels of the photo, which read far fewer rows of a face than 32 x 1 do.
-constexpr int kTileWidth = 8, kTileHeight = kThreads / kTileWidth, kTilesAcross = 4;
+constexpr int kTileWidth = 8, kTileHeight = 16, kTilesAcross = 4;
 
 // One thread of the block does the ring's trigonometry.
 __device__ __forceinline__ RingFilter block_filter(const ResampleArgs& args, int first_ring) {
@@ -39,14 +39,14 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <int kLanes>
-__global__ void __launch_bounds__(kThreads) photo_kernel(const ResampleArgs args) {
+__global__ void __launch_bounds__(kTileWidth* kTileHeight) photo_kernel(const ResampleArgs args) {
   const int row = blockIdx.y * kTileHeight + threadIdx.y;
   if (row >= args.height) return;
   const double ring = ring_of_row(args, row);
   const int left = blockIdx.x * kTileWidth * kTilesAcross;
   const int right = smaller(left + kTileWidth * kTilesAcross, args.width);
   for (int column = left + threadIdx.x; column < right; column += kTileWidth) {
-    interpolate<kLanes>(args, ring, row, column);
+    interpolate<kLanes>(args, sphere_window(args, ring, column), row, column);
   }
 }
 

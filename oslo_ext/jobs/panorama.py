@@ -17,7 +17,7 @@ from .noise import photo_noise
 from .noise_map import resampled_noise
 from .sphere import check_levels, denoise_sphere, model_on, nside_step
 
-__all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma"]
+__all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma", "fitted_nside"]
 
 MAX_WIDTH = 32768  # of the whole sphere at the photo's resolution
 _NSIDE_PER_WIDTH = 7 / 32
@@ -71,6 +71,11 @@ def estimate_sigma(image: np.ndarray) -> float:
     return float(photo_noise(photo)) * (normalised.scale if normalised else 1.0)
 
 
+def fitted_nside(width: float, step: int = 8) -> int:
+    """The sphere for a photo of this whole width, a multiple of `step`."""
+    return step * math.ceil(width * _NSIDE_PER_WIDTH / step - 1e-6)
+
+
 def _check_image(image: np.ndarray) -> None:
     shape = real_array(image, "image").shape
     if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)) or 0 in shape:
@@ -118,8 +123,7 @@ def _denoised(
 ) -> Tensor:
     height, width, channels = photo.shape
     across, down = _pixel_angles(view, height, width)
-    step = nside_step(model)
-    nside = step * math.ceil(360 / min(across, down) * _NSIDE_PER_WIDTH / step - 1e-6)
+    nside = fitted_nside(360 / min(across, down), nside_step(model))
     noisy = photo_to_sphere(photo, nside, view, 4 if photo.is_cuda and channels == 3 else channels)
     area = math.radians(across) * math.radians(down)
     noise_map = resampled_noise(sigma, area, nside, photo.device)

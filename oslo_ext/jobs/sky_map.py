@@ -101,6 +101,6 @@ def _denoised(
         face.copy_(fill_holes(face.permute(2, 0, 1)[None])[0].permute(1, 2, 0))
     scales = faces.new_tensor(levels)
     noisy = faces.mul_((1 / scales).where(scales > 0, 0)).flatten(0, 2)
-    noise_map = faces.new_ones(()).expand(3, *faces.shape[1:3])
+    noise_map = faces.new_ones(4 * faces.shape[1] - 1)
     clean = denoise_sphere(model, noisy, noise_map, strength, progress=progress)
     return clean.mul_(scales).view(faces.shape)

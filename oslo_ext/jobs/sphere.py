@@ -14,7 +14,8 @@ from ..models.drunet import SphereDRUNet
 from .blocks import Block, cut
 from .noise_map import for_each_pixel
 
-_CPU_BYTES = 3 << 29  # for the network's features
+_CPU_BYTES = 2 << 30  # for the network's features
+_CPU_BLOCK_PIXELS = 1088**2  # larger blocks save little on margins, and their plans cost memory
 _MAX_PIXELS = 52_000_000  # whose plans still fit their cache
 _PARTIAL_PIXELS = 384**2  # small blocks follow the outline of a partial view
 _LIVE_FEATURES = 6  # maps of the finest scale that exist at once, with the coarser ones
@@ -73,7 +74,7 @@ def denoise_sphere(
     """Denoises float32 (pixels, lanes) in xy order. A fourth lane is padding.
 
     Args:
-        noise_map: (3, nside, nside), for the northern, equatorial and southern faces.
+        noise_map: the noise level on each ring.
         strength: below 1, the share of the noise to remove; above 1, a factor on its level.
         wanted: blocks for which this is false stay noisy.
     """
@@ -93,7 +94,9 @@ def denoise_sphere(
     if wanted is not None and nside**2 > _PARTIAL_PIXELS / 4:
         blocks = list(filter(wanted, cut(nside, step, min(max_pixels, _PARTIAL_PIXELS))))
     elif len(noisy) > max_pixels or nside % step:
-        blocks = cut(nside, step, max_pixels)
+        blocks = cut(
+            nside, step, max_pixels if noisy.is_cuda else min(max_pixels, _CPU_BLOCK_PIXELS)
+        )
     else:
         with bar(total=1):
             return denoised(noisy, for_each_pixel(noise_map), whole)
@@ -102,8 +105,7 @@ def denoise_sphere(
         grid, square = block.layout(step, noisy.device)
         there = square >= 0
         rows = square.flatten() if grid.npix == square.numel() else square[there]
-        levels = noise_map.take(rows // (4 * nside**2) * nside**2 + rows % nside**2)
-        values = denoised(noisy.index_select(0, rows), levels[:, None], grid)
+        values = denoised(noisy.index_select(0, rows), for_each_pixel(noise_map, rows), grid)
         if len(rows) < square.numel():
             values = values.index_select(0, there.flatten().cumsum(0).sub_(1).clamp_(min=0))
         block.place(out).copy_(block.core(values.unflatten(0, square.shape)))
