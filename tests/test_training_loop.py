@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from oslo_ext.training import loop
 from oslo_ext.training.loop import train
 from oslo_ext.training.recipe import Recipe
 
@@ -60,6 +61,11 @@ def test_a_batch_that_is_not_finite_is_skipped(tmp_path):
         return [tensor * (torch.nan if step == 3 else 1) for tensor in batches(step)]
 
     assert run(tmp_path, batches=poisoned)[0].isfinite().all()
+
+
+def test_reports_come_only_when_the_loss_is_read(tmp_path, monkeypatch):
+    monkeypatch.setitem(loop._STEPS_BETWEEN_WAITS, "cpu", 5)
+    assert [row["step"] for row in run(tmp_path)[1]] == [5, 10, 12]
 
 
 def test_the_clock_can_drive_the_schedule(tmp_path):

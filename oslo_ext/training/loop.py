@@ -71,7 +71,7 @@ def train(
             while recipe.progress(step, seconds) < 1:
                 first, due = step, seconds + recipe.report_seconds
                 total = torch.zeros((), device=device)
-                while recipe.progress(step, seconds) < 1 and (step == first or seconds < due):
+                while True:
                     rate = recipe.rate(step, seconds)
                     total += update([_share(tensor) for tensor in batches(step)], rate)
                     step += 1
@@ -80,6 +80,8 @@ def train(
                         seconds = _mean_of_processes(total.new_tensor(time.monotonic() - start))
                         bar.set_postfix_str(f"step {step}, loss {mean:.5f}", refresh=False)
                         bar.update(recipe.progress(step, seconds) - bar.n)
+                        if seconds >= due or recipe.progress(step, seconds) >= 1:
+                            break
                 log.append({"step": step, "seconds": seconds, "rate": rate, "loss": mean})
                 if is_leader():
                     log[-1].update(_validated(model, validate))
