@@ -53,6 +53,12 @@ def test_range_and_sign_do_not_matter(model, gain, offset):
         np.testing.assert_allclose(moved, job(values, model=model), atol=0.05)
 
 
+@pytest.mark.parametrize("sigma", [1e-300, 1e300])
+def test_no_sigma_overflows(model, sigma):
+    assert np.isfinite(denoise_panorama(noisy(8, 16).astype(np.float32), sigma, model=model)).all()
+    assert np.isfinite(denoise_map(noisy(768), sigma, model=model)).all()
+
+
 def test_a_small_sigma_makes_a_small_change(model):
     image = noisy(24, 48, 3)
     assert abs(denoise_panorama(image, 1e-3, model=model) - image).max() < 0.05

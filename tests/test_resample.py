@@ -4,10 +4,9 @@ import pytest
 import torch
 from checks import assert_matches
 
-from oslo_ext import View, reorder
+from oslo_ext import View, reference, reorder
 from oslo_ext.functional import equirectangular_to_healpix, healpix_to_equirectangular
 from oslo_ext.ops.resample import photo_to_sphere, sphere_to_photo
-from oslo_ext.reference import resample as reference
 
 WHOLE = View()
 

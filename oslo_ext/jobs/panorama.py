@@ -15,7 +15,7 @@ from .blocks import MARGIN, Block
 from .devices import pick_device
 from .noise import photo_noise
 from .noise_map import resampled_noise
-from .sphere import check_levels, denoise_sphere, model_on, nside_step
+from .sphere import bounded, check_levels, denoise_sphere, model_on, nside_step
 
 __all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma", "fitted_nside"]
 
@@ -56,7 +56,7 @@ def denoise_panorama(
     with torch.no_grad():
         photo, normalised = _as_photo(image, device)
         unit = normalised.scale if normalised else 1.0
-        level = float(photo_noise(photo)) if sigma is None else float(sigma) / unit
+        level = float(photo_noise(photo)) if sigma is None else bounded(float(sigma) / unit)
         if level == 0:
             return image.copy()
         result = download(_denoised(photo, level, strength, model, view, progress))
@@ -87,7 +87,8 @@ def _check_image(image: np.ndarray) -> None:
 
 def _as_photo(image: np.ndarray, device: torch.device) -> tuple[Tensor, Normalised | None]:
     """The image as the kernels take it, and the way back if it had to be converted."""
-    if image.dtype in (np.uint8, np.uint16):
+    ordinary = image.dtype == np.float32 and 1e-3 < max(image.max(), -image.min()) < 1e9
+    if ordinary or image.dtype in (np.uint8, np.uint16):
         return upload(np.atleast_3d(image), device), None
     normalised = Normalised.of(image, np.isfinite(image))
     planes = upload(np.atleast_3d(normalised.values), device).permute(2, 0, 1)

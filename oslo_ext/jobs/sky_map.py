@@ -11,7 +11,7 @@ from ..models.drunet import SphereDRUNet
 from .arrays import Normalised, download, fill_holes, real_array, upload
 from .devices import pick_device
 from .noise import patch_noise, sample_patches
-from .sphere import check_levels, denoise_sphere, model_on
+from .sphere import bounded, check_levels, denoise_sphere, model_on
 
 
 def denoise_map(
@@ -55,7 +55,7 @@ def denoise_map(
             faces[face] = torch.from_numpy(np.stack([one.values[rows] for one in normalised], -1))
         faces = upload(faces.numpy(), device)
         levels = [
-            _noise(faces[..., index, None]) if sigma is None else float(sigma) / one.scale
+            _noise(faces[..., index, None]) if sigma is None else bounded(float(sigma) / one.scale)
             for index, one in enumerate(normalised)
         ]
         if not any(levels):

@@ -30,6 +30,11 @@ def check_levels(sigma: float | None, strength: float) -> None:
             raise ValueError(f"{name} must be a finite number, zero or more, not {value}")
 
 
+def bounded(level: float) -> float:
+    """A positive noise level, for values of ordinary size, that is safe to use in float32."""
+    return min(max(level, 1e-15), 1e15)
+
+
 @cache
 def _shipped(device: torch.device) -> SphereDRUNet:
     with torch.inference_mode(False):

@@ -10,9 +10,12 @@ from .hierarchy import (
     sphere_pixel_unshuffle,
     sphere_upsample,
 )
+from .resample import equirectangular_to_healpix, healpix_to_equirectangular
 
 __all__ = [
     "bilateral_filter",
+    "equirectangular_to_healpix",
+    "healpix_to_equirectangular",
     "sphere_avg_pool2d",
     "sphere_bilateral_filter",
     "sphere_conv2d",
