@@ -33,9 +33,10 @@ def assert_plane_matches(inputs, device, tolerance, size, **options):
 @pytest.mark.parametrize(
     ("shape", "size"),
     [
-        ((2, 1, 35, 37), 7),  # more than one tile down
+        ((2, 1, 75, 13), 7),  # more than one tile down
         ((1, 3, 5, 261), 5),  # and across
         ((1, 1, 3, 261), 9),
+        ((1, 1, 11, 12), 21),  # beyond the weights that the CPU keeps
         ((2, 2, 6, 7), 3),
         ((1, 5, 4, 3), 11),  # smaller than the window
         ((1, 1, 1, 9), 5),
@@ -115,13 +116,13 @@ def test_gradcheck(device, shape, space, range_):
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_any_strides(device, channels):
-    x = torch.randn(2, channels, 7, 9, device=device)
+    x = torch.randn(2, channels, 7, 37, device=device)
     expected = bilateral_filter(x, 5, 2, 1)
     last = x.contiguous(memory_format=torch.channels_last)
     for view in (last, x.mT.contiguous().mT, x.repeat_interleave(2, 3)[..., ::2]):
         assert torch.equal(bilateral_filter(view, 5, 2, 1), expected)
     assert torch.equal(bilateral_filter(x[0], 5, 2, 1), expected[0])
-    assert bilateral_filter(x[:0], 5, 2, 1).shape == (0, channels, 7, 9)
+    assert bilateral_filter(x[:0], 5, 2, 1).shape == (0, channels, 7, 37)
 
 
 def test_saved_memory_does_not_grow_with_the_window():

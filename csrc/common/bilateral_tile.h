@@ -17,15 +17,17 @@ namespace oslo {
 //   Scalar, Value    a number, and the numbers that one instruction handles
 //   kStep, kCount    a worker sums kCount Values at once, kStep pixels apart
 //   kWorkers         workers that share a row, each starting one pixel after the last
-//   kWidth           of a tile
-//   load, exp2, each(value, function)
-// With kChannels > 0 the image is planar, has that many channels and guides itself, and the sums
-// stay in registers. With 0, anything goes.
+//   kWidth           of a tile; kSumsPitch, at least as much, parts the rows of sums
+//   gather, scatter  move a Value's numbers from and to a stride, but no more than a count
+//   load, exp2, each(value, function), any(condition)
+// With kChannels > 0 the image is planar, has that many channels and guides itself, and
+// `sum_row` keeps its sums in registers. With 0, anything goes.
 template <class Lanes, int kChannels, bool kBackward>
 struct BilateralTile {
   using T = typename Lanes::Scalar;
   using Value = typename Lanes::Value;
   static constexpr int kStep = Lanes::kStep, kCount = Lanes::kCount, kWidth = Lanes::kWidth;
+  static constexpr int kSumsPitch = Lanes::kSumsPitch;
   static constexpr T kLargest = sizeof(T) == 4 ? T(1e37) : T(1e307), kAbsent = 8 * kLargest;
   static constexpr T kLargestScale = sizeof(T) == 4 ? T(1e30) : T(1e300);
   static constexpr T kScalePerSigma = T(0.84932180028801904272);  // sqrt(log2(e) / 2)
@@ -52,7 +54,7 @@ struct BilateralTile {
     return plane_size() * (grad_plane() + 2 * kBackward * channels());
   }
   OSLO_HD int64_t sums_size() const {
-    return int64_t{kWidth} * (channels() + (kBackward ? guides() + 2 : 1));
+    return int64_t{kSumsPitch} * (channels() + (kBackward ? guides() + 2 : 1));
   }
   OSLO_HD int64_t count() const {
     return int64_t{args.x.batch} * ceil_div(args.height, rows) * ceil_div(args.width, kWidth);
@@ -65,21 +67,25 @@ struct BilateralTile {
     sample = int(index / across / down);
   }
 
-  // Calls function(column, offset in the image's row) for this worker's share of begin..end.
+  // Calls function(x, pixels from x on) for this worker's Values of begin..end. A worker meets the
+  // same columns whatever `begin` is, so sweeps need no barrier between them.
   template <class Function>
-  OSLO_HD static void sweep(const Image& image, int begin, int end, int worker,
-                            Function&& function) {
-    constexpr int kWorkers = Lanes::kWorkers;
-    // A worker meets the same columns whatever `begin` is, so sweeps need no barrier between them.
-    const int first = begin + ((worker - begin) & (kWorkers - 1));
-    const int64_t stride = image.column_stride;
-    if (kWorkers == 1 && stride == 1) {
-      for (int64_t x = first; x < end; ++x) function(x, x);
-    } else if (kChannels == 3 && kWorkers == 1 && stride == 3) {
-      for (int64_t x = first; x < end; ++x) function(x, 3 * x);
-    } else {
-      for (int x = first; x < end; x += kWorkers) function(x, x * stride);
+  OSLO_HD static void sweep(int begin, int end, int worker, Function&& function) {
+    for (int x = begin + ((worker - begin) & (Lanes::kWorkers - 1)); x < end; x += kStep) {
+      function(x, end - x);
     }
+  }
+
+  template <class Element = T>
+  OSLO_HD Value read(const Image& image, int channel, int y, int x, int count) const {
+    const int own_sample = sample < image.batch ? sample : sample % image.batch;
+    const Element* const row = image.row<Element>(own_sample, channel, y);
+    return Lanes::gather(row + x * image.column_stride, image.column_stride, count);
+  }
+
+  OSLO_HD void write(const Image& image, int channel, int y, int x, int count, Value value) const {
+    T* const row = image.row<T>(sample, channel, y);
+    Lanes::scatter(row + x * image.column_stride, image.column_stride, count, value);
   }
 
   OSLO_HD void stage_row(int row, int worker) const {
@@ -87,62 +93,47 @@ struct BilateralTile {
     const bool inside = y >= 0 && y < args.height;
     const int begin = origin < 0 ? -origin : 0;
     const int end = !inside ? 0 : args.width - origin < pitch() ? args.width - origin : pitch();
-    const auto cells = [&](int plane) { return planes + plane * plane_size() + row * pitch(); };
-    const auto pixels = [&](const Image& image, int channel) {
-      return image.row<T>(sample % image.batch, channel, y) + origin * image.column_stride;
+    const Value absent = Value{} + kAbsent;
+    const auto put = [&](int plane, int x, int count, Value value) {
+      Lanes::scatter(planes + plane * plane_size() + row * pitch() + x, 1, count, value);
     };
-    T* const key = cells(guide_plane());  // one absent guide is enough to zero the weight
-    for (int plane = 0; plane < grad_plane() + 2 * kBackward * channels(); ++plane) {
-      T* const to = cells(plane);
-      const T blank = to == key ? kAbsent : 0;
-      sweep({}, 0, begin, worker, [&](int64_t x, int64_t) { to[x] = blank; });
-      sweep({}, end, pitch(), worker, [&](int64_t x, int64_t) { to[x] = blank; });
-    }
-    if (!inside) return;
-
-    for (int step = 0; step < place_plane(); ++step) {
-      const int plane = (guide_plane() + step) % place_plane();  // the key first
-      const Image& image = plane < channels() ? args.x : args.guide;
-      const T* const from = pixels(image, plane < channels() ? plane : plane - channels());
-      T* const to = cells(plane);
-      sweep(image, begin, end, worker, [&](int64_t x, int64_t at) {
-        const T value = from[at];
-        to[x] = std::fabs(value) <= kLargest ? value : kAbsent;
-      });
-      if (step == 0) continue;
-      sweep({}, begin, end, worker, [&](int64_t x, int64_t) {
-        const T kept = key[x];
-        key[x] = to[x] == kAbsent ? kAbsent : kept;
-      });
-    }
-    if (args.mask.channels) {
-      const uint8_t* const mask =
-          args.mask.row<uint8_t>(sample, 0, y) + origin * args.mask.column_stride;
-      sweep(args.mask, begin, end, worker, [&](int64_t x, int64_t at) {
-        const T kept = key[x];
-        key[x] = mask[at] ? kept : kAbsent;
-      });
-    }
-    const auto stage_present = [&](const Image& image, int first_plane) {
-      for (int channel = 0; channel < image.channels; ++channel) {
-        const T* const from = pixels(image, channel);
-        T* const to = cells(first_plane + channel);
-        sweep(image, begin, end, worker, [&](int64_t x, int64_t at) {
-          const T value = from[at];
-          to[x] = key[x] == kAbsent ? 0 : value;
-        });
+    // One absent guide, the first, is enough to zero the weight.
+    const auto blank = [&](int x, int count) {
+      for (int plane = 0; plane < grad_plane() + 2 * kBackward * channels(); ++plane) {
+        put(plane, x, count, plane == guide_plane() ? absent : Value{});
       }
     };
-    if (on_sphere()) stage_present(args.places, place_plane());
-    if constexpr (kBackward) {
-      stage_present(args.grad, grad_plane());
-      stage_present(args.out, out_plane());
-      const T* const total = pixels(args.total, 0);
-      for (int channel = 0; channel < channels(); ++channel) {
-        T* const to = cells(grad_plane() + channel);
-        sweep(args.total, begin, end, worker, [&](int64_t x, int64_t at) { to[x] /= total[at]; });
+    sweep(0, begin, worker, blank);
+    sweep(end, pitch(), worker, blank);
+    sweep(begin, end, worker, [&](int x, int count) {
+      const auto pixel = [&](const Image& image, int channel) {
+        return read(image, channel, y, origin + x, count);
+      };
+      const auto input = [&](int plane) {
+        return plane < channels() ? pixel(args.x, plane) : pixel(args.guide, plane - channels());
+      };
+      const auto is_usable = [](Value value) { return (value <= kLargest) & (value >= -kLargest); };
+      Value key = input(guide_plane());
+      key = is_usable(key) ? key : absent;
+      for (int plane = 0; plane < place_plane(); ++plane) {
+        if (plane == guide_plane()) continue;
+        const Value value = input(plane);
+        key = is_usable(value) ? key : absent;
+        put(plane, x, count, is_usable(value) ? value : Value{});
       }
-    }
+      if (args.mask.channels) {
+        key = read<uint8_t>(args.mask, 0, y, origin + x, count) != 0 ? key : absent;
+      }
+      put(guide_plane(), x, count, key);
+      for (int axis = 0; axis < 3 * on_sphere(); ++axis) {
+        put(place_plane() + axis, x, count, pixel(args.places, axis));
+      }
+      for (int c = 0; kBackward && c < channels(); ++c) {
+        const Value grad = pixel(args.grad, c) / pixel(args.total, 0), out = pixel(args.out, c);
+        put(grad_plane() + c, x, count, key == absent ? Value{} : grad);
+        put(out_plane() + c, x, count, key == absent ? Value{} : out);
+      }
+    });
   }
 
   // A weight is 2 ** -(distance * scale) ** 2. The limits keep 0 * scale zero, and kAbsent far
@@ -173,6 +164,16 @@ struct BilateralTile {
     });
   }
 
+  // Equation 1, from its spatial exponent and difference(g) in each of the guide's channels.
+  template <class Difference>
+  OSLO_HD Value weight(Value exponent, Difference&& difference, T range) const {
+    for (int g = 0; g < guides(); ++g) {
+      const Value scaled = difference(g) * range;
+      exponent -= scaled * scaled;
+    }
+    return Lanes::exp2(exponent);
+  }
+
   // Adds the neighbour at `there` to the sums of the pixel at `here`. sum(k) is the k-th of them.
   template <class Sum>
   OSLO_HD void visit(const T* here, const T* there, T planar_squared, T space, T range,
@@ -191,11 +192,8 @@ struct BilateralTile {
       spatial = arc * (space * space);
       exponent = arc <= T(args.radius_squared) ? -spatial : Value{} - kAbsent;
     }
-    for (int guide = 0; guide < guides(); ++guide) {
-      const Value scaled = difference(guide_plane() + guide) * range;
-      exponent -= scaled * scaled;
-    }
-    const Value weight = Lanes::exp2(exponent);
+    const Value weight =
+        this->weight(exponent, [&](int g) { return difference(guide_plane() + g); }, range);
 
     if constexpr (!kBackward) {
       for (int c = 0; c < channels(); ++c) sum(c) += weight * difference(c);
@@ -229,11 +227,11 @@ struct BilateralTile {
   OSLO_HD void sum_row(int row, int worker, T* sums) const {
     const T space = space_scale(), range = range_scale();
     const T radius_squared = on_sphere() ? kLargest : T(args.radius_squared);
-    const int count = int(sums_size() / kWidth);
+    const int count = int(sums_size() / kSumsPitch);
     for (int x = worker; x < kWidth && left + x < args.width; x += kStep * kCount) {
       Value held[kCount][kChannels + 1];
       const auto stored = [&](int i, int k) -> Value& {
-        return *reinterpret_cast<Value*>(sums + k * kWidth + x + i * kStep);
+        return *reinterpret_cast<Value*>(sums + k * kSumsPitch + x + i * kStep);
       };
       const auto sum = [&](int i, int k) -> Value& {
         return kChannels ? held[i][k] : stored(i, k);
@@ -264,55 +262,40 @@ struct BilateralTile {
   // An absent pixel keeps its value, and so passes its gradient straight through.
   OSLO_HD void store_row(int row, int worker, const T* sums) const {
     const int y = top + row, end = args.width - left < kWidth ? args.width - left : kWidth;
-    const T* const key = centres(row) + guide_plane() * plane_size();
-    const auto pixels = [&](const Image& image, int channel) {
-      return image.row<T>(sample, channel, y) + left * image.column_stride;
-    };
-    const auto store = [&](const Image& image, int channel, auto value, T if_absent) {
-      T* const to = pixels(image, channel);
-      sweep(image, 0, end, worker, [&](int64_t x, int64_t at) {
-        const T present = value(x);
-        to[at] = key[x] == kAbsent ? if_absent : present;
-      });
-    };
-    int absent = 0;
-    sweep({}, 0, end, worker, [&](int64_t x, int64_t) { absent |= key[x] == kAbsent; });
-    const auto pass_absent = [&](const Image& source, const Image& target) {
-      for (int c = 0; absent && c < channels(); ++c) {
-        sweep(target, 0, end, worker, [&](int64_t x, int64_t at) {
-          if (key[x] == kAbsent)
-            pixels(target, c)[at] = pixels(source, c)[x * source.column_stride];
-        });
+    const T ln2 = T(0.69314718055994530942);
+    const T space = kBackward ? space_scale() : 0, range = kBackward ? range_scale() : 0;
+    sweep(0, end, worker, [&](int x, int count) {
+      const auto sum = [&](int k) { return Lanes::load(sums + k * kSumsPitch + x); };
+      const auto centre = [&](int plane) {
+        return Lanes::load(centres(row) + plane * plane_size() + x);
+      };
+      const auto absent = centre(guide_plane()) == kAbsent;
+      const auto store = [&](const Image& image, int channel, Value value, Value if_absent) {
+        write(image, channel, y, left + x, count, absent ? if_absent : value);
+      };
+      const auto given = [&](const Image& image, int channel) {
+        return Lanes::any(absent) ? read(image, channel, y, left + x, count) : Value{};
+      };
+      if constexpr (!kBackward) {
+        const Value total = sum(channels()), share = 1 / total;
+        for (int c = 0; c < channels(); ++c) {
+          store(args.out, c, centre(c) + sum(c) * share, given(args.x, c));
+        }
+        if (args.total.channels) store(args.total, 0, total, Value{} + 1);
+      } else {
+        const auto as_guide = [&](int g) { return sum(channels() + g) * (2 * ln2 * range); };
+        for (int c = 0; c < channels(); ++c) {
+          store(args.grad_x, c, guided() ? sum(c) : sum(c) + as_guide(c), given(args.grad, c));
+        }
+        for (int g = 0; g < args.grad_guide.channels; ++g) {
+          store(args.grad_guide, g, as_guide(g), Value{});
+        }
+        for (int k = 0; k < 2; ++k) {  // each pair was counted at both of its pixels
+          const T per_sigma = ln2 / kScalePerSigma * (k ? range : space);
+          store(args.grad_sigmas, k, sum(channels() + guides() + k) * per_sigma, Value{});
+        }
       }
-    };
-    const T* const rest = sums + channels() * kWidth;
-    if constexpr (!kBackward) {
-      for (int c = 0; c < channels(); ++c) {
-        const T *const centre = centres(row) + c * plane_size(), *const sum = sums + c * kWidth;
-        store(args.out, c, [&](int64_t x) { return centre[x] + sum[x] / rest[x]; }, 0);
-      }
-      pass_absent(args.x, args.out);
-      if (args.total.channels) store(args.total, 0, [&](int64_t x) { return rest[x]; }, 1);
-    } else {
-      const T ln2 = T(0.69314718055994530942), per_guide = 2 * ln2 * range_scale();
-      for (int c = 0; c < channels(); ++c) {
-        const T *const direct = sums + c * kWidth, *const as_guide = rest + c * kWidth;
-        const auto both = [&](int64_t x) {
-          return guided() ? direct[x] : direct[x] + as_guide[x] * per_guide;
-        };
-        store(args.grad_x, c, both, 0);
-      }
-      pass_absent(args.grad, args.grad_x);
-      for (int g = 0; g < args.grad_guide.channels; ++g) {
-        store(args.grad_guide, g, [&](int64_t x) { return rest[g * kWidth + x] * per_guide; }, 0);
-      }
-      for (int k = 0; k < 2; ++k) {
-        // Each pair was counted at both of its pixels.
-        const T per_sigma = ln2 / kScalePerSigma * (k ? range_scale() : space_scale());
-        const T* const sum = rest + (guides() + k) * kWidth;
-        store(args.grad_sigmas, k, [&](int64_t x) { return sum[x] * per_sigma; }, 0);
-      }
-    }
+    });
   }
 };
 

@@ -17,7 +17,16 @@ struct CudaLanes {
   using Value = T;
   static constexpr int kStep = 32, kCount = kPixels, kWorkers = 32, kWidth = 32 * kPixels;
 
+  static constexpr int kSumsPitch = kWidth;
+
   static __device__ __forceinline__ T load(const T* from) { return *from; }
+  static __device__ __forceinline__ bool any(bool condition) { return condition; }
+  static __device__ __forceinline__ void scatter(T* to, int64_t, int, T value) { *to = value; }
+
+  template <class Element>
+  static __device__ __forceinline__ T gather(const Element* from, int64_t, int) {
+    return __ldg(from);
+  }
 
   template <class Function>
   static __device__ __forceinline__ T each(T value, Function function) {
