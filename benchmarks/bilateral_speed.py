@@ -1,6 +1,6 @@
-"""Times the float32 bilateral filter beside OpenCV, on the same disc, and kornia, on the same square.
+"""Times the bilateral filter beside OpenCV on the same disc, and kornia on the same square.
 
-On the CPU all three read one interleaved array. On a GPU the rivals are kornia, eager and compiled.
+All in float32. On a GPU the rivals are kornia eager and compiled, at 1080p with a window of 9.
 kornia computes our formula, which is checked; OpenCV's colour distance differs.
 """
 
@@ -74,9 +74,8 @@ def print_table(rows: dict[str, Times]) -> None:
         print(f"{label:36}" + "".join(f"{cell:18.{3 if cell < 1 else 2}f}" for cell in cells))
     for name in others:
         ratios = [times[name] / times["ours"] for times in rows.values()]
-        print(
-            f"x {name}: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"x {name}: geometric mean {mean:.2f}, least {min(ratios):.2f}")
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
     python benchmarks/depth_pairings.py TRAINING_MAPS -o FOLDER --seconds 165
 
 All eight train on the same batches. The two 5+5 networks then train on, and are the ones that ship.
-Score any of the files with `oslo-ext evaluate depth TEST_MAPS --model FILE`.
+Score any of the files with `oslo-ext evaluate depth TEST_MAPS --weights FILE`.
 """
 
 import argparse

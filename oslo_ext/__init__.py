@@ -11,6 +11,7 @@ _NAMES = {
     ".geometry.grid": ["Grid"],
     ".layers.bilateral": ["BilateralFilter", "SphereBilateralFilter"],
     ".geometry.view": ["View"],
+    ".jobs.depth": ["denoise_depth"],
     ".jobs.panorama": ["denoise_panorama"],
     ".jobs.sky_map": ["denoise_map"],
     ".layers.conv": ["SphereConv2d", "SphereConvTranspose2d", "SphereSubpixelConv2d"],

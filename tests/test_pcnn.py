@@ -5,6 +5,7 @@ import torch
 from checks import assert_matches
 
 from oslo_ext import PCNN, SRCNN
+from oslo_ext.models import srcnn
 from oslo_ext.ops.windows import windows
 from oslo_ext.reference.srcnn import srcnn_correction
 
@@ -68,13 +69,14 @@ def test_unit_and_offset_do_not_matter():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("model", [SRCNN(3), PCNN(3, 5), PCNN(5, 3, bilateral=False)])
-def test_holes_stay_and_reach_is_an_upper_bound(model):
-    depth = torch.randn(1, 1, 8, 80).masked_fill(torch.rand(8, 80) > 0.7, math.nan)
+@pytest.mark.parametrize("model", [SRCNN(4), PCNN(3, 5), PCNN(5, 3, bilateral=False)])
+@pytest.mark.parametrize("shape", [(1, 1, 5, 9), (2, 1, 21, 7), (1, 1, 16, 1)])
+def test_bands_give_the_whole_images_result(model, shape, monkeypatch):
+    depth = torch.randn(shape).masked_fill(torch.rand(shape) > 0.7, math.nan)
     whole = scrambled(model).denoise(depth)
     assert torch.equal(whole.isnan(), depth.isnan())
-    part = model.denoise(depth[..., : 40 + model.reach])
-    torch.testing.assert_close(part[..., :40], whole[..., :40], equal_nan=True)
+    monkeypatch.setitem(srcnn._PIXELS_IN_A_BAND, "cpu", 1)
+    torch.testing.assert_close(model.denoise(depth), whole, equal_nan=True)
 
 
 def test_weights_survive_a_file(tmp_path):

@@ -2,8 +2,6 @@
 // matrix product. Taps go column by column. models/srcnn.py says why the features have this form.
 #pragma once
 
-#include <cmath>
-
 #include "common/tensor.h"
 
 namespace oslo {
@@ -45,19 +43,30 @@ inline WindowsArgs windows_args(Tensor out, Tensor estimate, Tensor residual) {
           int(out.shape[2])};
 }
 
+// A Value is a float, or a vector of them.
+template <class Value>
 struct TapFeatures {
-  float relief, noise, absence;
+  Value relief, noise, absence;
 };
 
-OSLO_HD TapFeatures tap_features(float centre, float estimate, float residual) {
+template <class Value>
+OSLO_HD TapFeatures<Value> tap_features(float centre, Value estimate, Value residual) {
   constexpr float kHalfGate = 6;  // the step, in units of the noise, at which the gate is half shut
-  const float difference = estimate - centre;
-  const bool known = std::fabs(difference) < 1e15f;
-  const float step = known ? difference : 1e15f;
-  const float gate = kHalfGate * kHalfGate / (kHalfGate * kHalfGate + step * step);
-  const bool measured = known & (residual == residual);
-  const float relief = gate * step, noise = gate * residual, absence = 1 - gate;
-  return {known ? relief : 0, measured ? noise : 0, measured ? absence : 1};
+  const Value zero = {}, step = estimate - centre, squared = step * step;
+  const Value gate = kHalfGate * kHalfGate / (kHalfGate * kHalfGate + squared);
+  const auto known = squared < 1e30f;
+  const auto measured = known & (residual == residual);
+  return {known ? gate * step : zero, measured ? gate * residual : zero,
+          measured ? 1 - gate : zero + 1};
+}
+
+// Calls function(T{}) for the type of the result.
+template <class Function>
+void visit_windows(const WindowsArgs& args, Function&& function) {
+  if (args.dtype == Dtype::bfloat16) return function(BFloat16{});
+  if (args.dtype == Dtype::float16) return function(Half{});
+  require(args.dtype == Dtype::float32, "windows are float32 or narrower");
+  function(float{});
 }
 
 }  // namespace oslo

@@ -1,13 +1,15 @@
 // The depth networks' windows on the CPU: threads share the rows, vectors span a window.
 #include "common/windows.h"
 
-#include "common/backend.h"
+#include <algorithm>
+
+#include "cpu/simd.h"
 
 namespace oslo {
 
 template <>
 void run<kIsa>(const WindowsArgs& args, const Context& context) {
-  visit_floating(args.dtype, [&](auto element) {
+  visit_windows(args, [&](auto element) {
     using T = decltype(element);
     constexpr int kRun = 64, kSpan = (kRun + kWindowSide - 1) * kWindowSide;
 #pragma omp parallel for num_threads(context.threads)
@@ -26,13 +28,13 @@ void run<kIsa>(const WindowsArgs& args, const Context& context) {
         for (int x = 0; x < pixels; ++x) {
           T* const to = static_cast<T*>(args.out) + (row * args.width + left + x) * kWindowFeatures;
           const float centre = estimate[x * kWindowSide + kWindowTaps / 2];
-#pragma omp simd
-          for (int tap = 0; tap < kWindowTaps; ++tap) {
-            const int cell = x * kWindowSide + tap;
-            const TapFeatures seen = tap_features(centre, estimate[cell], residual[cell]);
-            to[tap] = narrow<T>(seen.relief);
-            to[kWindowTaps + tap] = narrow<T>(seen.noise);
-            to[2 * kWindowTaps + tap] = narrow<T>(seen.absence);
+          OSLO_ROLLED
+          for (int next = 0; next < kWindowTaps; next += kLanes<T>) {
+            const int tap = std::min(next, kWindowTaps - kLanes<T>), cell = x * kWindowSide + tap;
+            const auto seen = tap_features(centre, load(estimate + cell), load(residual + cell));
+            store(to + tap, seen.relief);
+            store(to + kWindowTaps + tap, seen.noise);
+            store(to + 2 * kWindowTaps + tap, seen.absence);
           }
           for (int spare = 3 * kWindowTaps; spare < kWindowFeatures; ++spare) to[spare] = T{};
         }

@@ -2,7 +2,7 @@
 // rows of it, a thread summing pixels that are 32 apart. Where many channels or a wide window
 // outgrow shared memory, a few blocks keep their tiles in global memory instead.
 #include "common/bilateral_tile.h"
-#include "cuda/runtime.cuh"
+#include "cuda/ptx.cuh"
 
 namespace oslo {
 namespace {
@@ -35,7 +35,7 @@ struct CudaLanes {
 
   static __device__ __forceinline__ T exp2(T x) {
     if constexpr (sizeof(T) == 4) {
-      return exp2f(x);
+      return ptx::exp2_flushed(x);
     } else {
       return ::exp2(x);
     }

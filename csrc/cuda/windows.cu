@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) windows_kernel(const WindowsArgs arg
     const int pixel = item / kWindowTaps, tap = item % kWindowTaps;
     const int cell = tap % kWindowSide * args.pitch() + tap / kWindowSide + pixel;
     const float centre = __ldg(estimate + kWindowSide / 2 * (args.pitch() + 1) + pixel);
-    const TapFeatures seen = tap_features(centre, __ldg(estimate + cell), __ldg(residual + cell));
+    const auto seen = tap_features(centre, __ldg(estimate + cell), __ldg(residual + cell));
     T* const to = staged + pixel * kWindowFeatures + tap;
     to[0] = narrow<T>(seen.relief);
     to[kWindowTaps] = narrow<T>(seen.noise);
@@ -46,7 +46,7 @@ void run<Backend::cuda>(const WindowsArgs& args, const Context& context) {
   const int64_t blocks = args.rows * ceil_div(args.width, kRun);
   require(blocks <= INT32_MAX && reinterpret_cast<uintptr_t>(args.out) % 16 == 0,
           "the windows are too many, or not aligned");
-  visit_floating(args.dtype, [&](auto element) {
+  visit_windows(args, [&](auto element) {
     using T = decltype(element);
     launch(windows_kernel<T>, dim3(blocks), dim3(kThreads), kRun * kWindowFeatures * sizeof(T),
            context, args);

@@ -59,15 +59,22 @@ class Normalised:
     def restored(self, values: np.ndarray) -> np.ndarray:
         """The original, changed as `values` differ from ours. Holes stay as they were."""
         result = self.original.copy()
-        plain, dtype = np.asarray(result), result.dtype
-        limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-        # The largest 64-bit integers round up, out of their range.
-        top = np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max
+        plain = np.asarray(result)
         for part in _parts(plain):
-            change = (values[part] - self.values[part]).astype(np.float64) * self.scale
-            moved = plain[part] + (change if dtype.kind == "f" else np.rint(change))
-            np.copyto(plain[part], moved.clip(limits.min, top), "unsafe", abs(change) > 0)
+            add_change(
+                plain[part], (values[part] - self.values[part]).astype(np.float64) * self.scale
+            )
         return result
+
+
+def add_change(values: np.ndarray, change: np.ndarray) -> None:
+    """In place, rounded and clipped to the type of `values`. A NaN is no change."""
+    dtype = values.dtype
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    # The largest 64-bit integers round up, out of their range.
+    top = np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max
+    moved = values + (change if dtype.kind == "f" else np.rint(change))
+    np.copyto(values, moved.clip(limits.min, top), "unsafe", abs(change) > 0)
 
 
 def _parts(array: np.ndarray) -> list[tuple[slice, ...]]:

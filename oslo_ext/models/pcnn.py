@@ -1,9 +1,12 @@
 """The progressive CNN with a bilateral filter (Li, Zhu, Zhang, Yang and Chen, 2020)."""
 
+from typing import Self
+
 from torch import Tensor
 
 from ..functional.bilateral import bilateral_filter
 from .srcnn import SRCNN, DepthDenoiser
+from .stored import SHIPPED
 
 _MIDDLE_FILTER = (9, 2.0, 0.2)  # window, sigma_space, sigma_range in units of the noise
 
@@ -27,10 +30,10 @@ class PCNN(DepthDenoiser):
         self.first, self.second = SRCNN(first).requires_grad_(False), SRCNN(second)
         self.bilateral = bilateral
 
-    @property
-    def reach(self) -> int:
-        middle = _MIDDLE_FILTER[0] // 2 if self.bilateral else 0
-        return self.first.reach + middle + self.second.correction_reach
+    @classmethod
+    def pretrained(cls, bilateral: bool = True) -> Self:
+        """The shipped 5 + 5 network, or its twin that was trained without the filter."""
+        return cls.load(SHIPPED / f"pcnn{'' if bilateral else '_without_bilateral'}.safetensors")
 
     def denoise(self, noisy: Tensor) -> Tensor:
         return self.refine(self.first.denoise(noisy), noisy)

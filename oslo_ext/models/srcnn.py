@@ -13,7 +13,9 @@ the far side of a high step looks like a hole, or like the outside of the image:
 """
 
 import math
-from itertools import pairwise
+from collections.abc import Iterator
+from functools import partial, reduce
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,7 @@ from .stored import StoredModel
 
 _ROUGH_FILTER = (7, 2.0, 2.5)  # makes the first estimate: window, sigma_space, sigma_range
 _OUTPUT_SCALE = 0.1  # corrections are this small, and Adam's steps are not scaled to them
+_PIXELS_IN_A_BAND = {"cpu": 1 << 13, "cuda": 1 << 20}
 
 
 class DepthDenoiser(StoredModel):
@@ -56,11 +59,6 @@ class DepthDenoiser(StoredModel):
         """`forward` on float32 depth whose noise is 1, with NaN for holes."""
         raise NotImplementedError
 
-    @property
-    def reach(self) -> int:
-        """How many pixels away an input can affect the output."""
-        raise NotImplementedError
-
 
 class SRCNN(DepthDenoiser):
     """9-5-5 with 3 layers, 9-5-3-5 with 4, 9-5-3-3-5 with 5, and so on: 64 channels, then 32."""
@@ -85,13 +83,12 @@ class SRCNN(DepthDenoiser):
         self.body = nn.ModuleList(convolutions[1:-1])
         nn.init.zeros_(self.tail.weight)
 
-    @property
-    def reach(self) -> int:
-        return _ROUGH_FILTER[0] // 2 + self.correction_reach
+    @classmethod
+    def pretrained(cls) -> "SRCNN":
+        """The first network of the shipped PCNN."""
+        from .pcnn import PCNN
 
-    @property
-    def correction_reach(self) -> int:
-        return 1 + sum(size // 2 for size in self.kernel_sizes)
+        return PCNN.pretrained().first.requires_grad_()
 
     def denoise(self, noisy: Tensor) -> Tensor:
         return self.correct(bilateral_filter(noisy, *_ROUGH_FILTER), noisy)
@@ -101,16 +98,62 @@ class SRCNN(DepthDenoiser):
         margins = (WINDOW // 2,) * 4
         spread = functional.pad(_spread_into_holes(estimate[:, 0]), margins, value=math.nan)
         residual = functional.pad((noisy - estimate)[:, 0], margins, value=math.nan)
+        batch, _, height, width = noisy.shape
+        rows = max(_PIXELS_IN_A_BAND[noisy.device.type] // max(batch * width, 1), 4)
+        if torch.is_grad_enabled() or rows >= height:
+            features = self._first_layer(spread, residual)
+            for layer in self.body:
+                features = layer(features).relu_()
+            correction = self._last_layer(features, self.tail.kernel_size[0] // 2)
+        else:
+            correction = self._in_bands(spread, residual, rows)
+        return estimate + _OUTPUT_SCALE * (correction + self.tail.get_parameter("bias").float())
+
+    def _first_layer(self, estimate: Tensor, residual: Tensor) -> Tensor:
         weight = self.head.weight.mT.flatten(1)
         weight = functional.pad(weight, (0, FEATURES - weight.shape[1]))
-        unfolded = windows(spread, residual, autocast_dtype(weight) or weight.dtype)
-        features = functional.linear(unfolded, weight, self.head.bias).permute(0, 3, 1, 2).relu()
-        for layer in self.body:
-            features = layer(features).relu_()
-        # cuDNN's tensor-core kernels need channels in eights.
-        weight = functional.pad(self.tail.weight, (0, 0, 0, 0, 0, 0, 0, 7))
-        correction = functional.conv2d(features, weight, padding=2)[:, :1].float()
-        return estimate + _OUTPUT_SCALE * (correction + self.tail.get_parameter("bias").float())
+        unfolded = windows(estimate, residual, autocast_dtype(weight) or weight.dtype)
+        if unfolded.is_cuda:
+            return functional.linear(unfolded, weight, self.head.bias).relu().permute(0, 3, 1, 2)
+        # The dilation changes nothing but the library: oneDNN, which is far faster here than MKL.
+        weight, image = weight[..., None, None], unfolded.permute(0, 3, 1, 2)
+        return functional.conv2d(image, weight, self.head.bias, dilation=2).relu_()
+
+    def _last_layer(self, features: Tensor, row_padding: int) -> Tensor:
+        """Without its bias. One output channel would leave most of a chip idle, so each of the
+        kernel's five columns gets its own, and tensor cores get the eight that they need."""
+        weight = functional.pad(self.tail.weight.transpose(0, 3), (0, 0, 0, 0, 0, 0, 0, 3))
+        columns = functional.conv2d(features, weight, padding=(row_padding, 0)).float()
+        columns, width = functional.pad(columns, (2, 2)), features.shape[3]
+        return reduce(torch.add, (columns[:, x : x + 1, :, x : x + width] for x in range(5)))
+
+    def _in_bands(self, estimate: Tensor, residual: Tensor, rows: int) -> Tensor:
+        """Passes a few rows at a time through all layers, to bound memory and stay in cache."""
+        bands: Iterator[Tensor] = (
+            self._first_layer(
+                *(one[:, top : top + rows + WINDOW - 1] for one in (estimate, residual))
+            )
+            for top in range(0, estimate.shape[1] - WINDOW + 1, rows)
+        )
+        for layer, size in zip(self.body, self.kernel_sizes[1:], strict=False):
+            weight = layer.get_parameter("weight").contiguous(memory_format=torch.channels_last)
+            convolve = partial(
+                functional.conv2d, weight=weight, bias=layer.bias, padding=(0, size // 2)
+            )
+            bands = map(torch.relu_, map(convolve, _overlapping(bands, size // 2)))
+        return torch.cat([self._last_layer(band, 0) for band in _overlapping(bands, 2)], 2)
+
+
+def _overlapping(bands: Iterator[Tensor], reach: int) -> Iterator[Tensor]:
+    """Runs of rows, each with the `reach` rows above and below it: zeros at the image's ends."""
+    held = next(bands)
+    zeros = held.new_zeros(len(held), reach, held.shape[3], held.shape[1]).permute(0, 3, 1, 2)
+    held = torch.cat([zeros, held], 2)
+    for band in chain(bands, [zeros]):
+        if held.shape[2] > 2 * reach:
+            yield held
+        held = torch.cat([held[:, :, -2 * reach :], band], 2)
+    yield held
 
 
 def _spread_into_holes(estimate: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 from ..atomic import atomic_path
 
 FORMAT_VERSION = 1
-_SHIPPED = Path(__file__).parents[1] / "weights"
+SHIPPED = Path(__file__).parents[1] / "weights"
 
 
 class StoredModel(nn.Module):
@@ -52,4 +52,4 @@ class StoredModel(nn.Module):
     @classmethod
     def pretrained(cls) -> Self:
         """The trained model that ships in the package."""
-        return cls.load(_SHIPPED / f"{cls.stored_as}.safetensors")
+        return cls.load(SHIPPED / f"{cls.stored_as}.safetensors")

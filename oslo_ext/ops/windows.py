@@ -15,10 +15,10 @@ def _output(estimate: Tensor, residual: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _kernel(estimate: Tensor, residual: Tensor, dtype: torch.dtype) -> Tensor:
-    out = _output(estimate, residual, dtype)
+    out = _output(estimate, residual, torch.float32 if dtype == torch.float64 else dtype)
     if out.numel():
         native.launch("windows", out, estimate.float().contiguous(), residual.float().contiguous())
-    return out
+    return out.to(dtype)
 
 
 windows = define_op("windows", _kernel, _output)

@@ -14,11 +14,12 @@ from ..jobs.depth_holes import default_valid, nearest_valid
 from ..models.pcnn import PCNN
 from ..models.srcnn import SRCNN, DepthDenoiser
 from .depth_batches import DepthBatches
+from .depth_scores import middle
 from .loop import train
 from .recipe import Recipe
 
 RECIPE = Recipe(
-    steps=20_000, learning_rate=1.5e-3, warmup_steps=200, betas=(0.9, 0.99), clip_norm=2
+    steps=50_000, learning_rate=1.5e-3, warmup_steps=200, betas=(0.9, 0.99), clip_norm=2
 )
 BATCH_SIZE, PATCH_SIZE = 24, 96
 _SUFFIXES = {".png", ".pgm", ".pfm", ".tif", ".tiff", ".npy"}
@@ -26,14 +27,17 @@ _VALIDATION_SIGMA, _VALIDATION_SIZE = 20, 512
 
 
 def read_clean_maps(folder: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The depth maps in a folder by name, as float32, with holes filled from the nearest pixel."""
+    """The depth maps in a folder by name, as float32, with holes filled from the nearest pixel.
+    Those that are not 8-bit are scaled to a largest value of 255."""
     maps = {}
     for path in sorted(Path(folder).iterdir()):
         if path.suffix.lower() in _SUFFIXES and not path.name.startswith("."):
-            depth = read_depth(path).values.astype(np.float32)
+            stored = read_depth(path).values
+            depth = stored.astype(np.float32)
             if not (valid := default_valid(depth)).any():
                 raise ValueError(f"{path} has no finite, positive depth")
-            maps[path.stem] = nearest_valid(depth, valid)[0]
+            scale = 1 if stored.dtype == np.uint8 else 255 / depth[valid].max()
+            maps[path.name] = nearest_valid(depth, valid)[0] * scale
     if not maps:
         raise ValueError(f"{folder} holds no depth maps ({', '.join(sorted(_SUFFIXES))})")
     return maps
@@ -68,7 +72,7 @@ class DepthTrainer:
         held_out = max(maps, key=lambda name: maps[name].size)
         kept = [maps[name] for name in maps if name != held_out or len(maps) == 1]
         self._batches = DepthBatches(kept, batch_size, patch_size, device, seed)
-        self._device, self._progress, self._seed = device, progress, seed
+        self._device, self._progress = device, progress
         self._settings = {
             "maps": list(maps),
             "batch": batch_size,
@@ -76,9 +80,7 @@ class DepthTrainer:
             "seed": seed,
         }
         whole = maps[held_out] * (255 / _VALIDATION_SIGMA / maps[held_out].max())
-        top, left = (max(size - _VALIDATION_SIZE, 0) // 2 for size in whole.shape)
-        clean = torch.from_numpy(whole)[None, None, top:, left:]
-        clean = clean[..., :_VALIDATION_SIZE, :_VALIDATION_SIZE].float().contiguous()
+        clean = torch.from_numpy(middle(whole, _VALIDATION_SIZE)).float()[None, None]
         noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
         self._validation = (clean + noise).to(device), clean.to(device)
 

@@ -1,0 +1,83 @@
+"""The depth paper's table: PSNR, with a peak of 255, after unclipped Gaussian noise."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import product
+
+import cv2
+import numpy as np
+import torch
+
+from ..functional.bilateral import bilateral_filter
+from .depth_scenes import Dice, generated_scenes
+
+Filter = Callable[[np.ndarray], np.ndarray]
+
+_TUNING_SIZE = 256
+
+
+def with_noise(clean: np.ndarray, sigma: float, seed: int) -> np.ndarray:
+    return clean + sigma * np.random.default_rng(seed).standard_normal(clean.shape, np.float32)
+
+
+def psnr(result: np.ndarray, clean: np.ndarray) -> float:
+    error = np.mean(np.square(result - clean), dtype=np.float64)
+    return 10 * math.log10(255**2 / error) if error else math.inf
+
+
+def _gaussian(noisy: np.ndarray, width: float) -> np.ndarray:
+    return cv2.GaussianBlur(noisy, (0, 0), width)
+
+
+def _median(noisy: np.ndarray, size: int) -> np.ndarray:
+    # OpenCV's wide medians take 8 bits. Rounding and clipping first does as much to the result.
+    return cv2.medianBlur(noisy.round().clip(0, 255).astype(np.uint8), size).astype(np.float32)
+
+
+def _mean(noisy: np.ndarray, size: int) -> np.ndarray:
+    return cv2.blur(noisy, (size, size))
+
+
+def _bilateral(noisy: np.ndarray, sigma_space: float, sigma_range: float) -> np.ndarray:
+    image, size = torch.from_numpy(noisy)[None], 2 * math.ceil(2.5 * sigma_space) + 1
+    return bilateral_filter(image, size, sigma_space, sigma_range, window="disc")[0].numpy()
+
+
+def tuned_filters(tuning: list[np.ndarray], sigma: float) -> dict[str, partial[np.ndarray]]:
+    """Each classical filter, with the settings that do best on these clean maps."""
+    noisy = [with_noise(clean, sigma, seed) for seed, clean in enumerate(tuning)]
+
+    def error(candidate: Filter) -> float:
+        pairs = zip(noisy, tuning, strict=True)
+        return sum(float(np.mean(np.square(candidate(one) - clean))) for one, clean in pairs)
+
+    widths, sizes = (0.5, 0.75, 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5), range(3, 23, 2)
+    pairs = product((1, 1.5, 2, 2.5, 3, 4, 5), (1.5, 2, 2.5, 3, 4, 6))
+    candidates = {
+        "Gaussian": [partial(_gaussian, width=width) for width in widths],
+        "median": [partial(_median, size=size) for size in sizes],
+        "mean": [partial(_mean, size=size) for size in sizes],
+        "bilateral": [partial(_bilateral, sigma_space=s, sigma_range=r * sigma) for s, r in pairs],
+    }
+    return {name: min(choices, key=error) for name, choices in candidates.items()}
+
+
+def tuning_crops(maps: Iterable[np.ndarray], width: int) -> list[np.ndarray]:
+    """The middle of each map, resized to `width` to have edges as dense as the scored maps'."""
+    crops = []
+    for depth in maps:
+        size = (width, max(round(len(depth) * width / depth.shape[1]), 1))
+        crops.append(middle(cv2.resize(depth, size, interpolation=cv2.INTER_NEAREST), _TUNING_SIZE))
+    return crops
+
+
+def generated_crops(count: int = 24) -> list[np.ndarray]:
+    """Tuning maps for when there are no real ones."""
+    scenes = generated_scenes(Dice(torch.Generator().manual_seed(0), count), _TUNING_SIZE).numpy()
+    return [64 + 128 * (one - one.min()) / (np.ptp(one) or 1) for one in scenes]
+
+
+def middle(depth: np.ndarray, size: int) -> np.ndarray:
+    top, left = (max(length - size, 0) // 2 for length in depth.shape)
+    return depth[top : top + size, left : left + size].copy()
