@@ -78,7 +78,7 @@ struct BilateralTile {
 
   template <class Element = T>
   OSLO_HD Value read(const Image& image, int channel, int y, int x, int count) const {
-    const int own_sample = sample < image.batch ? sample : sample % image.batch;
+    const int own_sample = !on_sphere() || sample < image.batch ? sample : sample % image.batch;
     const Element* const row = image.row<Element>(own_sample, channel, y);
     return Lanes::gather(row + x * image.column_stride, image.column_stride, count);
   }
