@@ -47,17 +47,25 @@ class DepthBatches:
 def _measured(clean: Tensor, dice: Dice) -> Tensor:
     """White noise, or for a fifth of the patches a sensor's: correlated, and often quantised."""
     size, sensor = clean.shape[-1], dice.chance(0.2)
-    blurred = avg_pool2d(avg_pool2d(dice.normal(size + 4)[:, None], 3, 1), 3, 1)[:, 0] * (81 / 19)
-    correlated = dice.uniform(0, 1.4).clamp(max=1) * sensor
+    quantised, step = sensor & dice.chance(0.7), dice.uniform(1, 2.4)
+    matched = quantised & dice.chance(0.6)  # matching blocks of a pattern correlates it widely
+    blurred = torch.where(matched, _blurred_noise(dice, size, 5), _blurred_noise(dice, size, 3))
+    correlated = (dice.uniform(0, 1.4) + 0.5 * matched).clamp(max=1) * sensor
     noise = dice.normal(size) * (1 - correlated).sqrt() + blurred * correlated.sqrt()
 
-    quantised, step = sensor & dice.chance(0.65), dice.uniform(1, 2.4)
     # The noise is never estimated below half a step, so coarse steps may hide less than that.
     hidden = torch.where(step > 1.6, dice.uniform(0.3, 1), 1.0)
     analogue = clean + noise * (1 - step**2 / 12).sqrt() * hidden
     phase = dice.uniform()
     stepped = ((analogue / step + phase).round() - phase) * step
     return torch.where(quantised, stepped, clean + noise * dice.uniform(0.96, 1.04))
+
+
+def _blurred_noise(dice: Dice, size: int, width: int) -> Tensor:
+    """Of unit variance, after two passes of a box filter."""
+    white = dice.normal(size + 2 * width - 2)[:, None]
+    blurred = avg_pool2d(avg_pool2d(white, width, 1), width, 1)[:, 0]
+    return blurred * (3 * width**3 / (2 * width**2 + 1))
 
 
 def _holes(dice: Dice, size: int) -> Tensor:
