@@ -8,6 +8,7 @@
 #include "common/conv.h"
 #include "common/dlpack.h"
 #include "common/hierarchy.h"
+#include "common/rearrange.h"
 #include "common/windows.h"
 #include "common/resample.h"
 
@@ -41,8 +42,10 @@ std::vector<Backend> usable_instruction_sets() {
 template <class Args>
 void dispatch(const Args& args, const Context& context) {
 #ifdef OSLO_CUDA_ARCHITECTURES
-  if (context.backend == Backend::cuda) {
-    return on_cuda_device(context.cuda_device, [&] { run<Backend::cuda>(args, context); });
+  if constexpr (kHasCudaKernel<Args>) {
+    if (context.backend == Backend::cuda) {
+      return on_cuda_device(context.cuda_device, [&] { run<Backend::cuda>(args, context); });
+    }
   }
 #endif
 #ifndef OSLO_EMULATED
@@ -115,6 +118,8 @@ PYBIND11_MODULE(_C, module) {
   define_op(module, "conv", &conv_args);
   define_op(module, "conv_weight_grad", &weight_grad_args);
   define_op(module, "hierarchy", &hierarchy_args);
+  define_op(module, "reorder", &reorder_args);
+  define_op(module, "transpose", &transpose_args);
   define_op(module, "windows", &windows_args);
   define_op(module, "resample", &resample_args);
 }

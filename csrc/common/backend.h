@@ -24,6 +24,9 @@ struct Context {
 template <Backend kBackend, class Args>
 void run(const Args& args, const Context& context);
 
+template <class Args>
+inline constexpr bool kHasCudaKernel = true;
+
 #ifdef OSLO_ISA
 // Each file in cpu/ is compiled once for each instruction set. Its helpers therefore go in an
 // unnamed namespace, or in `inline namespace OSLO_ISA`.

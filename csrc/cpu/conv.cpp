@@ -1,6 +1,5 @@
-// The convolution and its weight gradient on the CPU: lists the patches, and chooses a kernel.
-#include "cpu/conv_kernels.h"
-#include "cpu/memory.h"
+// The convolution and its weight gradient on the CPU: chooses a kernel, and lists its patches.
+#include "cpu/conv_choice.h"
 
 namespace oslo {
 namespace {
@@ -14,13 +13,15 @@ bool writes(const Pass& pass, const Patch& patch) {
   return false;
 }
 
-Patches patches_of(const Pass& pass, int batch) {
+// Those that write something. `rows` is how many rows the pass writes, or 0 if that is not known.
+Patches patches_of(const Pass& pass, int batch, int64_t rows) {
+  const bool full = rows == int64_t{pass.tiles} * pass.target_planes * kTilePixels;
   Patches patches;
   patches.reserve(size_t(batch) * pass.tiles * (kTilePixels / kPatchPixels));
   for (int tile = 0; tile < pass.tiles; ++tile) {
     for (int16_t y = 0; y < kTileHeight; y += kPatch) {
       for (int16_t x = 0; x < kTileWidth; x += kPatch) {
-        if (writes(pass, {0, tile, y, x})) patches.push_back({0, tile, y, x});
+        if (full || writes(pass, {0, tile, y, x})) patches.push_back({0, tile, y, x});
       }
     }
   }
@@ -33,39 +34,46 @@ Patches patches_of(const Pass& pass, int batch) {
   return patches;
 }
 
-// `pixels` is how many the layer has for each weight that it must transform.
-bool use_winograd(const std::string& kernel, Dtype dtype, const Pass& pass, const Weight& weight,
-                  const Patches& patches) {
-  const bool applies = dtype != Dtype::float64 && weight.taps >= kWindow;
-  if (!applies || kernel != "auto") return applies && kernel == "winograd";
-  return weight.in_channels >= 8 && weight.out_channels >= 8 && patches.size() >= 8 && pass.tiles;
+// Waking a thread costs about as much as this many cycles of work.
+Context with_useful_threads(Context context, double cycles) {
+  context.threads = int(std::clamp(cycles / 3e4, 1.0, double(context.threads)));
+  return context;
 }
 
 }  // namespace
 
 template <>
-void run<kIsa>(const ConvArgs& args, const Context& context) {
-  ask_for_huge_pages(args.steps[0].out, args.dtype);
-  for (const ConvStep& step : args.steps) {
-    Patches patches = patches_of(step.pass, step.x.batch);
-    // Redoing a patch needs its residual, so a step that adds in place is direct from the start.
-    if (!patches.empty() && step.residual.data != step.out.data &&
-        use_winograd(args.kernel, args.dtype, step.pass, step.weight, patches)) {
+void run<kIsa>(const ConvArgs& args, const Context& given) {
+  const ConvStep& step = args.steps[0];
+  const Choice choice =
+      choose_kernel(args.kernel, args.dtype, step.pass, step.weight, step.out, false);
+  const Context context = with_useful_threads(given, choice.cycles);
+  ask_for_huge_pages(step.out, args.dtype);
+  if (choice.kernel == Kernel::thin) {
+    thin_conv(step, args.dtype, context);
+  } else {
+    Patches patches = patches_of(step.pass, step.x.batch, step.out.rows);
+    if (choice.kernel == Kernel::winograd)
       patches = winograd_conv(step, args.dtype, patches, context);
-    }
-    if (!patches.empty()) direct_conv(step, args.dtype, patches, context);
+    direct_conv(step, args.dtype, patches, context);
+  }
+  for (size_t n = 1; n < args.steps.size(); ++n) {
+    const ConvStep& seam = args.steps[n];
+    direct_conv(seam, args.dtype, patches_of(seam.pass, seam.x.batch, 0), context);
   }
 }
 
 template <>
-void run<kIsa>(const WeightGradArgs& args, const Context& context) {
+void run<kIsa>(const WeightGradArgs& args, const Context& given) {
   const WeightGradStep& step = args.step;
-  const Patches patches = patches_of(step.pass, step.x.batch);
-  require(!patches.empty(), "the weight gradient needs a pixel");
-  if (!use_winograd(args.kernel, args.dtype, step.pass, step.grad_weight, patches) ||
-      !winograd_weight_grad(step, args.dtype, patches, context)) {
-    direct_weight_grad(step, args.dtype, patches, context);
-  }
+  const Choice choice =
+      choose_kernel(args.kernel, args.dtype, step.pass, step.grad_weight, step.grad_out, true);
+  const Context context = with_useful_threads(given, choice.cycles);
+  if (choice.kernel == Kernel::thin && thin_weight_grad(step, args.dtype, context)) return;
+  const Patches patches = patches_of(step.pass, step.x.batch, step.grad_out.rows);
+  if (choice.kernel == Kernel::winograd && winograd_weight_grad(step, args.dtype, patches, context))
+    return;
+  direct_weight_grad(step, args.dtype, patches, context);
 }
 
 }  // namespace oslo

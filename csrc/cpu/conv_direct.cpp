@@ -75,12 +75,12 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
   const int ins = w.in_channels, reads = stencil.reads.size();
   const int slabs = ceil_div(w.out_channels, kSlab<A>);
   const int64_t slab_size = int64_t{w.taps} * ins * kSlab<A>;
-  const double work = double(patches.size()) * kPatchPixels * slabs * slab_size;
+
   // With few pixels, each slab is packed where it is used, and never leaves the cache.
   const bool few = patches.size() <= 4 * kGroupPatches && slabs >= context.threads;
   const Schedule schedule(patches.size(), few ? patches.size() : kGroupPatches, 1, slabs,
-                          useful_threads(context, work));
-  const bool pf = 1;
+                          context.threads);
+
   const int most = schedule.largest_group();
   const Buffers<A> weights(context, few ? schedule.threads : slabs, slab_size);
   const Buffers<float> wide(context, sizeof(T) == 2 ? schedule.threads : 0,
@@ -96,10 +96,9 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
     Prefetcher prefetcher(step.pass, dtype, step.x, step.out, step.residual);
     schedule.share_out([&](int64_t group, Range share) {
       pixels.fill(patches, schedule.group(group));
-      if (pf)
-        prefetcher.start(
-            patches, schedule.group(group + 1),
-            share.size() * step.pass.target_planes * ceil_div(pixels.size(), kTileRows));
+
+      prefetcher.start(patches, schedule.group(group + 1),
+                       share.size() * step.pass.target_planes * ceil_div(pixels.size(), kTileRows));
       if constexpr (sizeof(T) == 2) widen_sources<T>(pixels, reads, ins, wide[thread]);
       for (int slab = share.begin; slab < share.end; ++slab) {
         if (few) pack_weights(w, slab, {0, ins}, weights[thread]);
@@ -113,6 +112,7 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
 
 void direct_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
                  const Context& context) {
+  if (patches.empty()) return;
   visit_floating(dtype,
                  [&](auto element) { convolve<decltype(element)>(step, dtype, patches, context); });
 }

@@ -73,16 +73,11 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
   const Weight& w = step.grad_weight;
   const Stencil stencil(step.pass);
   const int ins = w.in_channels;
-  const double work =
-      double(patches.size()) * kPatchPixels * w.taps * ins * round_up(w.out_channels, kLanes<A>);
-  const int threads = useful_threads(context, work);
-  const PartialSums<A> sums(w, patches.size(), threads, context);
+  const PartialSums<A> sums(w, patches.size(), context);
   size_t most_terms = 0;
   for (const auto& terms : stencil.terms) most_terms = std::max(most_terms, terms.size());
-  // An odd number of cache lines, so that a column does not crowd into a few cache sets.
-  constexpr int kLine = kCacheLine / sizeof(A);
-  const int64_t stride = (ceil_div(most_terms * ins + kLine, kLine) | 1) * kLine;
-  const Buffers<A> buffers(context, threads, kGroupPixels * (kSlab<A> + stride));
+  const int64_t stride = odd_lines<A>(most_terms * ins + 2 * kTileRows);
+  const Buffers<A> buffers(context, context.threads, kGroupPixels * (kSlab<A> + stride));
   sums.compute([&](int part, Range range, Range share) {
     A* const grads = buffers[omp_get_thread_num()];
     A* const inputs = grads + kGroupPixels * kSlab<A>;

@@ -75,5 +75,10 @@ Patches winograd_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
 bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
                           const Context& context);
 
+void thin_conv(const ConvStep& step, Dtype dtype, const Context& context);
+
+// Returns false, and leaves the gradient wrong, if it met a value that is not finite.
+bool thin_weight_grad(const WeightGradStep& step, Dtype dtype, const Context& context);
+
 }  // namespace OSLO_ISA
 }  // namespace oslo

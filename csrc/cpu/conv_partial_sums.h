@@ -11,13 +11,13 @@ template <class A>
 class PartialSums {
  public:
   // Threads share the patches while the sums are small beside them, and else the slabs.
-  PartialSums(const Weight& weight, int64_t patches, int threads, const Context& context)
+  PartialSums(const Weight& weight, int64_t patches, const Context& context)
       : weight_(weight),
         patches_(patches),
-        threads_(threads),
+        threads_(context.threads),
         slabs_(ceil_div(weight.out_channels, kSlab<A>)),
-        shares_(share_count(weight, patches, threads, slabs_)),
-        parts_(int(std::min<int64_t>(threads / shares_, patches))),
+        shares_(share_count(weight, patches, threads_, slabs_)),
+        parts_(int(std::min<int64_t>(threads_ / shares_, patches))),
         size_(int64_t{weight.taps} * weight.in_channels * kSlab<A>),
         sums_(context, parts_ * slabs_, size_) {}
 

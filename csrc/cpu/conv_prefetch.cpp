@@ -11,8 +11,9 @@ const char** Prefetcher::append(int64_t count) {
 
 // `count` is a multiple of kRun.
 void Prefetcher::add(const Rows& signal, int sample, const int32_t* rows, int count) {
-  constexpr int kRun = 4;
+  constexpr int kRun = 4, kCachedBytes = 256 << 10;
   const int bytes = signal.channels * element_bytes(dtype_), lines = ceil_div(bytes, kCacheLine);
+  if (int64_t{signal.batch} * signal.rows * bytes < kCachedBytes) return;
   const RowAddresses addresses(signal, dtype_, sample, signal.data);
   if (bytes * kRun <= kCacheLine) {  // neighbours are likely to share a line
     const char** const to = append(count / kRun);
@@ -32,22 +33,31 @@ void Prefetcher::add(const Rows& signal, int sample, const int32_t* rows, int co
   }
 }
 
+void Prefetcher::add_strip(const Patch& first, int height) {
+  for (int p = 0; p < pass_.source_planes; ++p) {
+    add(read_, first.sample, pass_.halo(first.tile, p) + first.y * kHaloWidth,
+        (height + 2) * kHaloWidth);
+  }
+  for (int q = 0; q < pass_.target_planes; ++q) {
+    const int32_t* const targets = pass_.outputs(first.tile, q) + first.y * kTileWidth;
+    if (residual_.data) add(residual_, first.sample, targets, height * kTileWidth);
+    add(written_, first.sample, targets, height * kTileWidth);
+  }
+}
+
 void Prefetcher::start(const Patches& patches, Range range, int64_t steps) {
   size_ = taken_ = 0;
   for (int64_t n = range.begin; n < range.end;) {
     const Patch& first = patches[n];
     while (n < range.end && patches[n].tile == first.tile && patches[n].sample == first.sample) ++n;
-    const int height = patches[n - 1].y + kPatch - first.y;
-    for (int p = 0; p < pass_.source_planes; ++p) {
-      add(read_, first.sample, pass_.halo(first.tile, p) + first.y * kHaloWidth,
-          (height + 2) * kHaloWidth);
-    }
-    for (int q = 0; q < pass_.target_planes; ++q) {
-      const int32_t* const targets = pass_.outputs(first.tile, q) + first.y * kTileWidth;
-      if (residual_.data) add(residual_, first.sample, targets, height * kTileWidth);
-      add(written_, first.sample, targets, height * kTileWidth);
-    }
+    add_strip(first, patches[n - 1].y + kPatch - first.y);
   }
+  each_ = ceil_div(size_, steps);
+}
+
+void Prefetcher::start_tile(int64_t index, int64_t steps) {
+  size_ = taken_ = 0;
+  add_strip({int(index / pass_.tiles), int(index % pass_.tiles), 0, 0}, kTileHeight);
   each_ = ceil_div(size_, steps);
 }
 

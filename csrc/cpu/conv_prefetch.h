@@ -19,6 +19,9 @@ class Prefetcher {
   // Spreads the rows of these patches over the next `steps` calls of `take`.
   void start(const Patches& patches, Range range, int64_t steps);
 
+  // Likewise one whole tile, counted through all samples.
+  void start_tile(int64_t index, int64_t steps);
+
   // Likewise what `pack_weights` will read, in either of torch's layouts.
   void start(const Weight& weight, int slab, Range ins, int64_t steps);
 
@@ -30,6 +33,7 @@ class Prefetcher {
 
  private:
   const char** append(int64_t count);
+  void add_strip(const Patch& first, int height);
   void add(const Rows& signal, int sample, const int32_t* rows, int count);
 
   const Pass& pass_;

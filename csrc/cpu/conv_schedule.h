@@ -1,31 +1,10 @@
 // How threads share a layer: its patches are cut into groups, and its output channels into slabs.
 #pragma once
 
-#include <omp.h>
-
-#include <algorithm>
-
-#include "cpu/memory.h"
+#include "cpu/threads.h"
 
 namespace oslo {
 inline namespace OSLO_ISA {
-
-struct Range {
-  int64_t begin, end;
-
-  int size() const { return int(end - begin); }
-};
-
-// One of `parts` nearly equal parts of [0, total). All but the last end on a multiple of `step`.
-inline Range part_of(int64_t total, int64_t part, int64_t parts, int step = 1) {
-  const int64_t steps = ceil_div(total, step);
-  return {steps * part / parts * step, std::min(steps * (part + 1) / parts * step, total)};
-}
-
-// Waking a thread costs about as much as this many multiplications.
-inline int useful_threads(const Context& context, double multiplications) {
-  return int(std::clamp(multiplications / 1e5, 1.0, double(context.threads)));
-}
 
 // A task is one group of patches and one share of the slabs. Slabs are only shared out where there
 // are fewer groups than threads.

@@ -36,7 +36,7 @@ struct Layer {
     const int planes = step.pass.target_planes;
     return {outer % planes, outer / planes, inner / layout.chunks, inner % layout.chunks};
   }
-  int64_t piece_size() const { return kPoints * point_stride(layout.depth * kColumns); }
+  int64_t piece_size() const { return kPoints * odd_lines<float>(layout.depth * kColumns); }
   int64_t packed_size() const { return step.weight.taps * layout.depth * kColumns; }
   int columns(int slab) const { return std::min(kColumns, step.out.channels - slab * kColumns); }
 };
@@ -47,7 +47,7 @@ class Worker {
       : layer_(layer),
         step_(layer.step),
         layout_(layer.layout),
-        sums_stride_(point_stride(most_patches * kColumns)),
+        sums_stride_(odd_lines<float>(most_patches * kColumns)),
         packed_(buffer),
         sums_(packed_ + layer.packed_size()),
         inputs_(sums_ + kPoints * sums_stride_),
@@ -55,14 +55,14 @@ class Worker {
         prefetcher_(step_.pass, layer.dtype, step_.x, step_.out, step_.residual) {}
 
   static int64_t buffer_size(const Layer& layer, int most_patches) {
-    return layer.packed_size() + kPoints * point_stride(most_patches * kColumns) +
+    return layer.packed_size() + kPoints * odd_lines<float>(most_patches * kColumns) +
            layer.layout.offset(layer.step.pass.source_planes, 0);
   }
 
   // Writes (points, inputs, kColumns).
   void transform_weights(const Piece& piece, float* points) {
     const Range ins = layout_.chunk(piece.chunk);
-    const int64_t size = ins.size() * kColumns, stride = point_stride(size);
+    const int64_t size = ins.size() * kColumns, stride = odd_lines<float>(size);
     const float* taps[kWindow];
     Range needed{step_.weight.taps, 0};
     for (int place = 0; place < kWindow; ++place) {
@@ -104,7 +104,7 @@ class Worker {
   __attribute__((noinline)) void multiply(const Piece& piece, const float* weights) {
     const uint64_t used = layer_.used[piece.q * step_.pass.source_planes + piece.p];
     const int64_t depth = layout_.chunk(piece.chunk).size(), row_stride = layout_.depth;
-    const int64_t weights_stride = point_stride(depth * kColumns);
+    const int64_t weights_stride = odd_lines<float>(depth * kColumns);
     const float* const inputs = inputs_ + layout_.offset(piece.p, piece.chunk);
     visit_width<float>(layer_.columns(piece.slab), [&](auto vectors) OSLO_INLINE_LAMBDA {
       for (int point = 0; point < kPoints; ++point) {
@@ -170,7 +170,7 @@ Patches winograd_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
   const int ins = step.weight.in_channels, slabs = ceil_div(step.out.channels, kColumns);
   const int pairs = pass.source_planes * pass.target_planes;
   const int64_t weight_count = int64_t{kPoints} * pairs * ins * slabs * kColumns;
-  const int threads = useful_threads(context, double(patches.size()) * weight_count);
+  const int threads = context.threads;
   const int count = patches.size();
   const bool resident = weight_count < 2 << 20 && count > 96 * threads;
   const int small = ins * pairs <= 64 ? 16 : 24;

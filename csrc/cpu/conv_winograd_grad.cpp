@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kColumns = kSlab<float>, kStep = kLanes<float>;
 constexpr int kDepth = std::lcm(kTileRows, kStep);  // of a chunk: whole tiles and whole vectors
-constexpr int64_t kProductsStride = point_stride(kDepth * kColumns);
+constexpr int64_t kProductsStride = odd_lines<float>(kDepth * kColumns);
 
 // Writes (points, patches, kColumns), and returns whether all that it read is tame.
 template <class T>
@@ -92,15 +92,13 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
   const Pass& pass = step.pass;
   const Weight& w = step.grad_weight;
   const int ins = w.in_channels;
-  const int threads = useful_threads(
-      context, double(patches.size()) * 4 * w.taps * ins * round_up(w.out_channels, kStep));
-  const PartialSums<float> sums(w, patches.size(), threads, context);
+  const PartialSums<float> sums(w, patches.size(), context);
   const int most = std::min<int64_t>(sums.largest_part(), (ins <= 32 ? 32 : ins < 256 ? 48 : 64));
   const InputLayout layout(ins, kDepth, most);
-  const int64_t grads_stride = point_stride(most * kColumns);
+  const int64_t grads_stride = odd_lines<float>(most * kColumns);
   const int64_t size =
       kPoints * (kProductsStride + grads_stride) + layout.offset(pass.source_planes, 0);
-  const Buffers<float> buffers(context, threads, size);
+  const Buffers<float> buffers(context, context.threads, size);
   std::atomic<bool> tame = true;
 
   sums.compute([&](int part, Range range, Range share) {

@@ -139,12 +139,6 @@ inline uint64_t points_in_use(const Pass& pass, int target_plane, int source_pla
   return points;
 }
 
-// One matrix for each point. An odd number of cache lines apart, they spread over the cache's sets.
-constexpr int64_t point_stride(int64_t matrix_size) {
-  constexpr int kLine = kCacheLine / sizeof(float);
-  return (ceil_div(matrix_size, kLine) | 1) * kLine;
-}
-
 // The transformed inputs of a group of patches: (source planes, chunks, points, patches, depth).
 // A chunk is `depth` input channels, a multiple of kLanes<float>.
 struct InputLayout {
@@ -155,7 +149,7 @@ struct InputLayout {
       : channels(channels),
         depth(depth),
         chunks(ceil_div(channels, depth)),
-        stride(point_stride(int64_t{patches} * depth)) {}
+        stride(odd_lines<float>(int64_t{patches} * depth)) {}
 
   int64_t offset(int plane, int chunk) const { return (plane * chunks + chunk) * kPoints * stride; }
   Range chunk(int index) const { return {index * depth, std::min((index + 1) * depth, channels)}; }

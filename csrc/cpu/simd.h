@@ -45,96 +45,137 @@ OSLO_INLINE Vector<A> splat(A value) {
   return value - Vector<A>{};
 }
 
+// An unsigned integer of T's size.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 2, uint16_t,
+                                std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+
+// A vector's elements as memory holds them.
+template <class T>
+using Stored = typename VectorOf<std::conditional_t<sizeof(T) == 2, uint16_t, T>, kLanes<T>>::Type;
+
+template <class T>
+OSLO_INLINE Vector<T> widened(Stored<T> bits) {
+  if constexpr (sizeof(T) > 2) {
+    return bits;
+  } else {
+    constexpr bool kHalf = std::is_same_v<T, Half>;
+#if defined(__AVX512F__)
+    if (kHalf) return _mm512_cvtph_ps(__m256i(bits));
+    return Floats(Ints(_mm512_cvtepu16_epi32(__m256i(bits))) << 16);
+#elif defined(__AVX2__)
+    if (kHalf) return _mm256_cvtph_ps(__m128i(bits));
+    return Floats(Ints(_mm256_cvtepu16_epi32(__m128i(bits))) << 16);
+#else
+    if (!kHalf) return Floats(__builtin_convertvector(bits, Ints) << 16);
+    Floats value = {};
+    OSLO_ROLLED
+    for (int i = 0; i < kLanes<T>; ++i) value[i] = widen(T{bits[i]});
+    return value;
+#endif
+  }
+}
+
+template <class T>
+OSLO_INLINE Stored<T> narrowed(Vector<T> value) {
+  if constexpr (sizeof(T) > 2) {
+    return value;
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    using Words = typename VectorOf<uint32_t, kLanes<T>>::Type;
+    const Words bits = Words(value), rounded = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    const Words words = value != value ? Words{} + 0x7fc0u : rounded;
+#if defined(__AVX512F__)
+    return Stored<T>(_mm512_cvtepi32_epi16(__m512i(words)));
+#else
+    return __builtin_convertvector(words, Stored<T>);
+#endif
+  } else {
+#if defined(__AVX512F__)
+    return Stored<T>(_mm512_cvtps_ph(value, 0));
+#elif defined(__AVX2__)
+    return Stored<T>(_mm256_cvtps_ph(value, 0));
+#else
+    Stored<T> bits = {};
+    OSLO_ROLLED
+    for (int i = 0; i < kLanes<T>; ++i) bits[i] = narrow<T>(value[i]).bits;
+    return bits;
+#endif
+  }
+}
+
 // Loads and stores need no alignment, and convert 16-bit elements.
 template <class T>
 OSLO_INLINE Vector<T> load(const T* from) {
-  Vector<T> value;
-  if constexpr (sizeof(T) > 2) {
-    typedef Vector<T> Unaligned __attribute__((aligned(sizeof(T))));
-    value = *reinterpret_cast<const Unaligned*>(from);
-  } else {
-#if defined(__AVX512F__)
-    const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-    value = std::is_same_v<T, Half> ? Floats(_mm512_cvtph_ps(bits))
-                                    : Floats(Ints(_mm512_cvtepu16_epi32(bits)) << 16);
-#elif defined(__AVX2__)
-    const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-    value = std::is_same_v<T, Half> ? Floats(_mm256_cvtph_ps(bits))
-                                    : Floats(Ints(_mm256_cvtepu16_epi32(bits)) << 16);
-#else
-    float wide[kLanes<T>];
-    OSLO_ROLLED
-    for (int i = 0; i < kLanes<T>; ++i) wide[i] = widen(from[i]);
-    value = load(wide);
-#endif
-  }
-  return value;
+  Stored<T> bits;
+  memcpy(&bits, from, sizeof(bits));
+  return widened<T>(bits);
 }
 
 template <class T>
 OSLO_INLINE void store(T* to, Vector<T> value) {
   if constexpr (sizeof(T) > 2) {
+    // Unlike memcpy, this tells the compiler that only elements of type T change.
     typedef Vector<T> Unaligned __attribute__((aligned(sizeof(T))));
     *reinterpret_cast<Unaligned*>(to) = value;
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    using Words = typename VectorOf<uint32_t, kLanes<T>>::Type;
-    const Words bits = Words(value), rounded = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
-    const auto packed = __builtin_convertvector(value != value ? Words{} + 0x7fc0u : rounded,
-                                                typename VectorOf<uint16_t, kLanes<T>>::Type);
-    memcpy(to, &packed, sizeof(packed));
   } else {
-#if defined(__AVX512F__)
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(value, 0));
-#elif defined(__AVX2__)
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, 0));
-#else
-    OSLO_ROLLED
-    for (int i = 0; i < kLanes<T>; ++i) to[i] = narrow<T>(value[i]);
-#endif
+    const Stored<T> bits = narrowed<T>(value);
+    memcpy(static_cast<void*>(to), &bits, sizeof(bits));
   }
+}
+
+// Reads only the first `bytes` bytes of a vector of any type. The others are zero.
+template <class V>
+OSLO_INLINE V load_bytes(const void* from, int bytes) {
+#if defined(__AVX512F__)
+  static_assert(sizeof(V) == 64 || sizeof(V) == 32);
+  const uint64_t mask = bytes < 64 ? (uint64_t{1} << bytes) - 1 : ~uint64_t{0};
+  if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi8(mask, from));
+  if constexpr (sizeof(V) == 32) return V(_mm256_maskz_loadu_epi8(mask, from));
+#else
+  V value;
+  if (__builtin_expect(bytes == sizeof(V), 1)) return memcpy(&value, from, sizeof(V)), value;
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) == 32) {
+    const auto mask = __m256i(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes);
+    if (bytes % 4 == 0) return V(_mm256_maskload_ps(static_cast<const float*>(from), mask));
+  }
+#endif
+  V part = {};
+  memcpy(&part, from, bytes);
+  return part;
+#endif
+}
+
+// Writes only the first `bytes` bytes.
+template <class V>
+OSLO_INLINE void store_bytes(void* to, V value, int bytes) {
+#if defined(__AVX512F__)
+  const uint64_t mask = bytes < 64 ? (uint64_t{1} << bytes) - 1 : ~uint64_t{0};
+  if constexpr (sizeof(V) == 64) _mm512_mask_storeu_epi8(to, mask, __m512i(value));
+  if constexpr (sizeof(V) == 32) _mm256_mask_storeu_epi8(to, mask, __m256i(value));
+#else
+  if (__builtin_expect(bytes == sizeof(V), 1)) return void(memcpy(to, &value, sizeof(V)));
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) == 32) {
+    const auto mask = __m256i(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes);
+    if (bytes % 4 == 0) return _mm256_maskstore_ps(static_cast<float*>(to), mask, __m256(value));
+  }
+#endif
+  const V part = value;
+  memcpy(to, &part, bytes);
+#endif
 }
 
 // Reads only the first `count` elements, from 0 to kLanes<T>. The other lanes are zero.
 template <class T>
 OSLO_INLINE Vector<T> load(const T* from, int count) {
-#if defined(__AVX512F__)
-  const __mmask16 mask = (1u << count) - 1;
-  if constexpr (sizeof(T) == 8) return _mm512_maskz_loadu_pd(mask, from);
-  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask, from);
-  if constexpr (sizeof(T) == 2) {
-    const __m256i bits = _mm256_maskz_loadu_epi16(mask, from);
-    return load(reinterpret_cast<const T*>(&bits));
-  }
-#else
-  if (count == kLanes<T>) return load(from);
-#if defined(__AVX2__)
-  if constexpr (sizeof(T) == 4) {
-    return _mm256_maskload_ps(from, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count));
-  }
-#endif
-  T part[kLanes<T>] = {};
-  memcpy(part, from, count * sizeof(T));
-  return load(part);
-#endif
+  return widened<T>(load_bytes<Stored<T>>(from, count * sizeof(T)));
 }
 
 // Writes only the first `count` elements.
 template <class T>
 OSLO_INLINE void store(T* to, Vector<T> value, int count) {
-  T part[kLanes<T>];
-#if defined(__AVX512F__)
-  const __mmask16 mask = (1u << count) - 1;
-  if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, mask, value);
-  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask, value);
-  if constexpr (sizeof(T) == 2) {
-    store(part, value);
-    _mm256_mask_storeu_epi16(to, mask, bit_cast<__m256i>(part));
-  }
-#else
-  if (count == kLanes<T>) return store(to, value);
-  store(part, value);
-  memcpy(to, part, count * sizeof(T));
-#endif
+  store_bytes(to, narrowed<T>(value), count * sizeof(T));
 }
 
 // Copies `count` elements, converting them.
@@ -158,6 +199,13 @@ OSLO_INLINE void widen_row(Accumulator<T>* to, const T* from, int count) {
 template <class T>
 OSLO_INLINE void hide_from_optimiser(T*& pointer) {
   asm("" : "+r"(pointer));
+}
+
+// Stops GCC from loading a value again for each of its uses.
+OSLO_INLINE void keep_in_register([[maybe_unused]] Floats& value) {
+#ifdef __x86_64__
+  asm("" : "+v"(value));
+#endif
 }
 
 // Lane i of the result is lane Choice::lane(i, lanes) of `a` followed by `b`.
@@ -196,6 +244,19 @@ OSLO_INLINE auto lane_sum(V value) {
   return value[0];
 }
 
+// Lane j of the result is the sum of the lanes of vector j. Overwrites the vectors.
+OSLO_INLINE Floats lane_sums(Floats (&vectors)[kLanes<float>]) {
+  OSLO_UNROLLED
+  for (int round = 1; round <= __builtin_ctz(kLanes<float>); ++round) {
+    OSLO_UNROLLED
+    for (int j = 0; j < kLanes<float> >> round; ++j) {
+      const Floats a = vectors[2 * j], b = vectors[2 * j + 1];
+      vectors[j] = shuffle<Unzip<0>>(a, b) + shuffle<Unzip<1>>(a, b);
+    }
+  }
+  return vectors[0];
+}
+
 // Lane i of vector j goes to place i * kCount + j. With as many vectors as lanes, this transposes.
 template <int kCount, class V>
 OSLO_INLINE void interleave(V (&vectors)[kCount]) {
@@ -209,6 +270,22 @@ OSLO_INLINE void interleave(V (&vectors)[kCount]) {
     }
     OSLO_UNROLLED
     for (int j = 0; j < kCount; ++j) vectors[j] = zipped[j];
+  }
+}
+
+// The reverse of `interleave`.
+template <int kCount, class V>
+OSLO_INLINE void deinterleave(V (&vectors)[kCount]) {
+  OSLO_UNROLLED
+  for (int round = 0; round < __builtin_ctz(kCount); ++round) {
+    V unzipped[kCount];
+    OSLO_UNROLLED
+    for (int j = 0; j < kCount / 2; ++j) {
+      unzipped[j] = shuffle<Unzip<0>>(vectors[2 * j], vectors[2 * j + 1]);
+      unzipped[j + kCount / 2] = shuffle<Unzip<1>>(vectors[2 * j], vectors[2 * j + 1]);
+    }
+    OSLO_UNROLLED
+    for (int j = 0; j < kCount; ++j) vectors[j] = unzipped[j];
   }
 }
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from ..geometry.grid import Grid
 from ..ops.hierarchy import Hierarchy
 from ..ops.registry import run
+from ..ops.reorder import Reorder
 from .signals import batched, grid_of, shaped_like, upsampling_grids
 
 
@@ -49,5 +50,8 @@ def sphere_upsample(x: Tensor, grid: Grid | None = None) -> Tensor:
 
 def reorder(x: Tensor, source: str, target: str) -> Tensor:
     """A whole sphere, with pixels on the last dimension, from one order name to another."""
-    rows = Grid.whole(x.shape[-1], source).rows(*Grid.whole(x.shape[-1], target).places())
-    return x.index_select(-1, rows.to(x.device))
+    npix = x.shape[-1]
+    keys = Grid.whole(npix, source).key, Grid.whole(npix, target).key
+    # Each layout is kept: where pixels are adjacent, every channel moves as a sample of its own.
+    channels = max(x.shape[-2], 1) if x.dim() > 1 and x.stride(-2) == 1 else 1
+    return run(Reorder, x.reshape(-1, channels, npix), *keys).reshape(x.shape)

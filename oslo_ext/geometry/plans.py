@@ -1,5 +1,6 @@
 """Builds the index tables that kernels follow. csrc/common/conv.h defines a pass."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,9 +36,32 @@ def children_table(coarse: Grid, fine: Grid, device: torch.device) -> Tensor:
     """int32 (coarse.npix, 4): the row of each child in `fine`, or -1."""
     if fine.is_whole and fine.order == "nested":
         return torch.arange(fine.npix, dtype=torch.int32, device=device).view(-1, 4)
-    face, x, y = (part.to(device)[:, None] for part in coarse.places())
     child = torch.arange(4, device=device)
-    return fine.rows(face, 2 * x + child % 2, 2 * y + child // 2).int()
+
+    def children(face: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return fine.rows(face, 2 * x + child % 2, 2 * y + child // 2)
+
+    return _table_for(coarse, children, 4, device)
+
+
+def reorder_table(source: Grid, target: Grid, device: torch.device) -> Tensor:
+    """int32 (target.npix,): the row in `source` of each of `target`'s pixels."""
+    return _table_for(target, source.rows, 1, device)[:, 0]
+
+
+def _table_for(
+    grid: Grid, rows: Callable[[Tensor, Tensor, Tensor], Tensor], width: int, device: torch.device
+) -> Tensor:
+    """int32 (grid.npix, width): `rows` at each pixel's place."""
+    if not grid.is_whole:
+        return rows(*(part.to(device)[:, None] for part in grid.places())).int()
+    # Numbering the places of a face is far quicker than finding the places of its numbers.
+    table = torch.empty(grid.npix, width, dtype=torch.int32, device=device)
+    span = torch.arange(grid.nside, device=device)[:, None]
+    for face in torch.arange(12, device=device):
+        place = face, span, span[:, None]
+        table[grid.rows(*place)[..., 0]] = rows(*place).int()
+    return table
 
 
 def _tile_origins(grid: Grid, device: torch.device) -> Places:

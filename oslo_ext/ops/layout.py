@@ -3,17 +3,29 @@
 import torch
 from torch import Tensor
 
+from . import native
+from .registry import FLOATING
+
 
 def empty_signal(like: Tensor, channels: int, npix: int) -> Tensor:
     shape = (like.shape[0], channels, npix)
     return like.new_empty_strided(shape, (channels * npix, 1, channels))
 
 
+def has_copy_kernels(x: Tensor) -> bool:
+    """Whether csrc/cpu/rearrange.cpp can move `x`. Elsewhere torch's own copies do."""
+    return x.is_cpu and native.cpu_backend != "cuda" and x.dtype in FLOATING and x.numel() > 0
+
+
 def pixel_major(x: Tensor) -> Tensor:
     """`x` with each pixel's channels adjacent: itself if they already are."""
     if x.stride(1) == 1 or x.shape[1] == 1:
         return x
-    return empty_signal(x, x.shape[1], x.shape[2]).copy_(x)
+    out = empty_signal(x, x.shape[1], x.shape[2])
+    if x.stride(2) != 1 or not has_copy_kernels(x):
+        return out.copy_(x)
+    native.launch("transpose", x, out)
+    return out
 
 
 def aligned_rows(x: Tensor) -> Tensor:
