@@ -106,14 +106,26 @@ struct WeightGradArgs {
 // Sources, targets, taps, and the number of rows that the sources and the targets index.
 using PassTables = std::tuple<Tensor, Tensor, std::string, int64_t, int64_t>;
 
-inline Weight weight_of(const Tensor& weight, const Rows& x, const Rows& out, Dtype dtype) {
+// Takes (out_channels, in_channels, height, width), or with `transposed` the first two swapped.
+inline Weight weight_of(Tensor weight, bool transposed, const Rows& x, const Rows& out,
+                        Dtype dtype) {
   const bool mixed = dtype != Dtype::float64 && weight.dtype == Dtype::float32;
   require(weight.dtype == dtype || mixed, "the weight has the wrong dtype");
-  require(weight.rank == 3 && weight.shape[0] <= out.channels && weight.shape[1] <= x.channels &&
-              x.batch == out.batch,
+  const int64_t *shape = weight.shape, *strides = weight.strides;
+  require(
+      weight.rank == 4 && (shape[2] == 1 || shape[3] == 1 || strides[2] == shape[3] * strides[3]),
+      "the weight's taps must be evenly spaced");
+  const int outs = transposed, ins = !transposed;
+  require(shape[outs] <= out.channels && shape[ins] <= x.channels && x.batch == out.batch,
           "the weight, input and output do not match");
-  return {weight.data,          weight.dtype,      int(weight.shape[0]), int(weight.shape[1]),
-          int(weight.shape[2]), weight.strides[0], weight.strides[1],    weight.strides[2]};
+  return {weight.data,
+          weight.dtype,
+          int(shape[outs]),
+          int(shape[ins]),
+          int(shape[2] * shape[3]),
+          strides[outs],
+          strides[ins],
+          strides[shape[3] == 1 ? 2 : 3]};
 }
 
 inline Pass pass_of(const PassTables& tables, const Rows& x, const Rows& out, int weight_taps) {
@@ -137,13 +149,13 @@ inline Pass pass_of(const PassTables& tables, const Rows& x, const Rows& out, in
   return pass;
 }
 
-inline ConvArgs conv_args(Tensor x, Tensor weight, std::optional<Tensor> bias,
+inline ConvArgs conv_args(Tensor x, Tensor weight, bool transposed, std::optional<Tensor> bias,
                           std::optional<Tensor> residual, Tensor out,
                           std::vector<PassTables> passes, bool relu, std::string kernel) {
   ConvStep step{};
   step.x = rows_of(x, x.dtype);
   step.out = rows_of(out, x.dtype);
-  step.weight = weight_of(weight, step.x, step.out, x.dtype);
+  step.weight = weight_of(weight, transposed, step.x, step.out, x.dtype);
   step.relu = relu;
   require(step.weight.out_channels == step.out.channels, "the weight does not match the output");
   require(!passes.empty() && (!relu || passes.size() == 1), "ReLU needs a plan of one pass");
@@ -172,7 +184,7 @@ inline WeightGradArgs weight_grad_args(Tensor x, Tensor grad_out, Tensor grad_we
   WeightGradStep step{};
   step.x = rows_of(x, x.dtype);
   step.grad_out = rows_of(grad_out, x.dtype);
-  step.grad_weight = weight_of(grad_weight, step.x, step.grad_out, x.dtype);
+  step.grad_weight = weight_of(grad_weight, false, step.x, step.grad_out, x.dtype);
   step.pass = pass_of(pass, step.x, step.grad_out, step.grad_weight.taps);
   return {x.dtype, step, kernel};
 }

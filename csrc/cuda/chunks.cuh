@@ -65,13 +65,18 @@ __device__ __forceinline__ void gather_group(uint32_t tile, int cells, int group
   const uint32_t address = piece_address(tile, cell, piece);
   const char* source = chunk.first_row + piece * kPieceBytes;
   const int lowest_row = piece < chunk.pieces ? 0 : INT32_MAX;
+  int rows[kPieces];
   OSLO_UNROLL
-  for (int ahead = 0; ahead < 32; ahead += kRoundCells) {
-    const int row = __shfl_sync(~0u, own_row, ahead + lane / kPieces);
-    if (ahead >= cells - cell) continue;
+  for (int round = 0; round < kPieces; ++round) {
+    rows[round] = __shfl_sync(~0u, own_row, round * kRoundCells + lane / kPieces);
+  }
+  OSLO_UNROLL
+  for (int round = 0; round < kPieces; ++round) {
     // The swizzle repeats after eight cells, and four cells flip its highest bit.
+    const int ahead = round * kRoundCells;
     ptx::copy_async((address ^ ahead % 8 * kPieceBytes) + ahead * kChunkBytes,
-                    source + int64_t{row} * chunk.row_bytes, row >= lowest_row);
+                    ptx::row_address(source, rows[round], chunk.row_bytes),
+                    rows[round] >= lowest_row, ahead < cells - cell);
   }
 }
 
@@ -88,15 +93,15 @@ struct Gather {
   }
 
   __device__ __forceinline__ void copy(uint32_t tile, const Chunk& chunk, int warp) const {
-    Gather left = *this;  // shifts, since registers cannot be indexed and unrolling spills
+    visit_steps(chunk.steps, [&](auto steps) {
+      Gather left = *this;  // shifts, since registers cannot be indexed and unrolling spills
 #pragma unroll 1
-    for (int group = warp; 32 * group < kCells; group += kWarps) {
-      visit_steps(chunk.steps, [&](auto steps) {
+      for (int group = warp; 32 * group < kCells; group += kWarps) {
         gather_group<2 * decltype(steps)::value>(tile, kCells, group, left.rows[0], chunk);
-      });
-      OSLO_UNROLL
-      for (int i = 1; i < kGroups; ++i) left.rows[i - 1] = left.rows[i];
-    }
+        OSLO_UNROLL
+        for (int i = 1; i < kGroups; ++i) left.rows[i - 1] = left.rows[i];
+      }
+    });
   }
 };
 

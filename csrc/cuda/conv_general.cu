@@ -23,7 +23,7 @@ struct ConvShared {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    conv_general_kernel(const __grid_constant__ ConvStep step, const int out_blocks,
+    conv_general_kernel(const __grid_constant__ ConvStep step, const WorkItems items,
                         const bool aligned) {
   using Wide = Accumulator<T>;
   using Shared = ConvShared<Wide>;
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads)
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Pass& pass = step.pass;
   const Weight& weight = step.weight;
-  const WorkItem item(blockIdx.x, pass, out_blocks, kTileHeight);
+  const WorkItem item = items.at<kTileHeight>(blockIdx.x);
   const int column = threadIdx.x % 8, top = threadIdx.x / 8 % 8 * 4, group = threadIdx.x / 64;
 
   Wide sums[4][8] = {};
@@ -140,9 +140,9 @@ void conv_general(Dtype dtype, const ConvStep& step, const Context& context) {
   visit_floating(dtype, [&](auto element) {
     using T = decltype(element);
     using Shared = ConvShared<Accumulator<T>>;
-    const int out_blocks = ceil_div(step.out.channels, Shared::kOuts);
-    launch(conv_general_kernel<T>, count_work_items(step, out_blocks, kTileHeight), kThreads,
-           sizeof(Shared), context, step, out_blocks, has_aligned_outputs<T>(step));
+    const WorkItems items(step, ceil_div(step.out.channels, Shared::kOuts), kTileHeight);
+    launch(conv_general_kernel<T>, items.count, kThreads, sizeof(Shared), context, step, items,
+           has_aligned_outputs<T>(step));
   });
 }
 

@@ -30,7 +30,8 @@ struct Params {
   ConvStep step;
   PackedWeight packed;
   int steps;  // of two pieces, in each chunk
-  int items, halo_stages, weight_stages;
+  WorkItems items;
+  Divisor halo_stages, weight_stages;
   bool resident;  // weight block i stays in stage i
   int taps_of_target[4];
   TapList lists[kMaxPlanePairs];
@@ -47,28 +48,23 @@ struct SharedMap {
 
   OSLO_HD SharedMap(uint32_t start, const Params& params)
       : weights(start),
-        staging(weights + params.weight_stages * kWeightBlockBytes),
+        staging(weights + params.weight_stages.value * kWeightBlockBytes),
         halos(staging + 2 * kStagingBytes),
-        weight_barriers(halos + params.halo_stages * kHaloBytes),
-        halo_barriers(weight_barriers + params.weight_stages * Ring::kBytesPerStage),
-        end(halo_barriers + params.halo_stages * Ring::kBytesPerStage) {}
+        weight_barriers(halos + params.halo_stages.value * kHaloBytes),
+        halo_barriers(weight_barriers + params.weight_stages.value * Ring::kBytesPerStage),
+        end(halo_barriers + params.halo_stages.value * Ring::kBytesPerStage) {}
 };
-
-template <int kRows>
-__device__ __forceinline__ WorkItem item_at(const Params& params, int index) {
-  return WorkItem(index, params.step.pass, params.packed.out_blocks, kRows);
-}
 
 template <class T, int kRows>
 __device__ __forceinline__ void load_halos(const Params& params, uint32_t halos, Ring ring,
                                            int warp) {
   using HaloGather = Gather<halo_cells(kRows), kHaloWarps>;
   const Pass& pass = params.step.pass;
-  WorkItem item = item_at<kRows>(params, blockIdx.x);
+  WorkItem item = params.items.at<kRows>(blockIdx.x);
   HaloGather next(item.halo(pass, 0), warp);
-  for (int index = blockIdx.x; index < params.items; index += gridDim.x) {
+  for (int index = blockIdx.x; index < params.items.count; index += gridDim.x) {
     const int later = index + gridDim.x;
-    const WorkItem following = item_at<kRows>(params, later < params.items ? later : index);
+    const WorkItem following = params.items.at<kRows>(later < params.items.count ? later : index);
     for (int plane = 0; plane < pass.source_planes; ++plane) {
       const HaloGather gather = next;
       const bool last = plane + 1 == pass.source_planes;
@@ -101,8 +97,8 @@ __device__ __forceinline__ void load_weights(const Params& params, uint32_t weig
     for (ring.stage = 0; ring.stage < packed.blocks(); ++ring.stage) ring.wait_until_full();
     return;
   }
-  for (int index = blockIdx.x; index < params.items; index += gridDim.x) {
-    const WorkItem item = item_at<kRows>(params, index);
+  for (int index = blockIdx.x; index < params.items.count; index += gridDim.x) {
+    const WorkItem item = params.items.at<kRows>(index);
     for (int plane = 0; plane < pass.source_planes; ++plane) {
       const TapList& list = params.list(item, plane);
       for (int chunk = 0; chunk < packed.chunks; ++chunk) {
@@ -173,8 +169,9 @@ template <class T, int kRows, class Store>
 __device__ __forceinline__ void compute(const Params& params, const SharedMap<kRows>& map,
                                         Ring halos, Ring weights, int group) {
   const ConvStep& step = params.step;
-  for (int index = blockIdx.x + group * gridDim.x; index < params.items; index += 2 * gridDim.x) {
-    const WorkItem item = item_at<kRows>(params, index);
+  for (int index = blockIdx.x + group * gridDim.x; index < params.items.count;
+       index += 2 * gridDim.x) {
+    const WorkItem item = params.items.at<kRows>(index);
     Store store(step, item);
     float sums[4 * kRows];
     start_from_bias<T>(sums, step, item);
@@ -182,16 +179,16 @@ __device__ __forceinline__ void compute(const Params& params, const SharedMap<kR
       // The other warpgroup has the item before. Its turn must end first: a wait on a barrier can
       // tell one phase from the next, but not from the one after.
       const int taps =
-          params.taps_of_target[item_at<kRows>(params, index - gridDim.x).target_plane];
-      halos.skip(params.packed.chunks * step.pass.source_planes);
-      weights.skip(taps * params.packed.chunks);
+          params.taps_of_target[params.items.at<kRows>(index - gridDim.x).target_plane];
+      halos.skip(params.packed.chunks * step.pass.source_planes, params.halo_stages);
+      weights.skip(taps * params.packed.chunks, params.weight_stages);
       ptx::sync_named(kTurnBarrier + group, 2 * kWarpgroup);
     }
     const auto run_products = [&](auto steps) {
       ptx::pin(sums);
       Held held =
           multiply<T, kRows, decltype(steps)::value>(sums, params, item, map, halos, weights);
-      if (index + int(gridDim.x) < params.items)
+      if (index + int(gridDim.x) < params.items.count)
         ptx::arrive_named(kTurnBarrier + 1 - group, 2 * kWarpgroup);
       ptx::wait_for_products<0>();
       ptx::pin(sums);
@@ -206,8 +203,8 @@ template <class T, int kRows, class Store>
 __global__ void __launch_bounds__(kThreads, 1)
     conv_hopper_kernel(const __grid_constant__ Params params) {
   const SharedMap<kRows> map(ptx::shared_address(shared_memory()), params);
-  const Ring halos{map.halo_barriers, params.halo_stages};
-  const Ring weights{map.weight_barriers, params.weight_stages};
+  const Ring halos{map.halo_barriers, int(params.halo_stages.value)};
+  const Ring weights{map.weight_barriers, int(params.weight_stages.value)};
   const int warp = uniform_warp();
   if (threadIdx.x == 0) {
     halos.init(32 * kHaloWarps, 4);
@@ -230,17 +227,18 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T, int kRows, class Store>
 void launch_hopper(Params params, HopperShape shape, const Context& context) {
-  params.items = count_work_items(params.step, params.packed.out_blocks, kRows);
-  params.halo_stages = shape.halo_stages ? shape.halo_stages : 3 * kTileHeight / kRows;
-  params.weight_stages = shape.weight_stages ? shape.weight_stages : kWindow;
-  params.resident = params.packed.blocks() <= params.weight_stages;
+  params.items = WorkItems(params.step, params.packed.out_blocks, kRows);
+  params.halo_stages = Divisor(shape.halo_stages ? shape.halo_stages : 3 * kTileHeight / kRows);
+  params.weight_stages = Divisor(shape.weight_stages ? shape.weight_stages : kWindow);
+  params.resident = params.packed.blocks() <= int(params.weight_stages.value);
   const SharedMap<kRows> map(0, params);
-  require(std::min(params.halo_stages, params.weight_stages) >= 2 &&
-              std::max(params.halo_stages, params.weight_stages) <= 32 &&
+  require(std::min(params.halo_stages.value, params.weight_stages.value) >= 2 &&
+              std::max(params.halo_stages.value, params.weight_stages.value) <= 32 &&
               map.end <= kMaxSharedBytes,
           "the Hopper kernel needs two stages of each kind, and all must fit in shared memory");
-  launch(conv_hopper_kernel<T, kRows, Store>, std::min(params.items, multiprocessors(context)),
-         kThreads, map.end, context, params);
+  launch(conv_hopper_kernel<T, kRows, Store>,
+         std::min(params.items.count, multiprocessors(context)), kThreads, map.end, context,
+         params);
 }
 
 }  // namespace
@@ -248,6 +246,8 @@ void launch_hopper(Params params, HopperShape shape, const Context& context) {
 void conv_hopper(Dtype dtype, const ConvStep& step, const PackedWeight& packed, HopperShape shape,
                  const Context& context) {
   const Pass& pass = step.pass;
+  require(std::max(step.out.row_stride, step.residual.row_stride) < 1 << 28,
+          "rows lie too far apart");
   require(pass.target_planes <= 4, "a pass has too many target planes");
   require(shape.tile_rows == 0 || shape.tile_rows == 16 || shape.tile_rows == 32,
           "the Hopper kernel's tiles have 16 or 32 rows");
@@ -265,20 +265,21 @@ void conv_hopper(Dtype dtype, const ConvStep& step, const PackedWeight& packed, 
     params.taps_of_target[pair / pass.source_planes] += list.count;
   }
   if (shape.tile_rows == 0) {
-    const int items = count_work_items(step, packed.out_blocks, kTileHeight);
+    const int items = WorkItems(step, packed.out_blocks, kTileHeight).count;
     shape.tile_rows = 2 * items <= multiprocessors(context) ? 16 : 32;
   }
   visit_tensor_core(dtype, [&](auto element) {
     using T = decltype(element);
     params.steps = Chunk::of<T>(step.x, 0, 0).steps;
-    if constexpr (sizeof(T) == 2) {
-      if (has_aligned_outputs<T>(step)) {
-        if (shape.tile_rows == 16)
-          return launch_hopper<T, 16, StagedStore<T, 16>>(params, shape, context);
-        return launch_hopper<T, 32, StagedStore<T, 32>>(params, shape, context);
-      }
+    if constexpr (sizeof(T) == 4) {
+      launch_hopper<T, 32, DirectStore<32>>(params, shape, context);
+    } else if (!has_aligned_outputs<T>(step)) {
+      launch_hopper<T, 32, StagedStore<T, 32, false>>(params, shape, context);
+    } else if (shape.tile_rows == 16) {
+      launch_hopper<T, 16, StagedStore<T, 16, true>>(params, shape, context);
+    } else {
+      launch_hopper<T, 32, StagedStore<T, 32, true>>(params, shape, context);
     }
-    launch_hopper<T, 32, DirectStore<T, 32>>(params, shape, context);
   });
 }
 

@@ -81,22 +81,29 @@ void visit_tensor_core(Dtype dtype, Function&& function) {
   function(float{});
 }
 
+// Divides numbers below 2^31 by a multiplication; a GPU's division is some forty instructions.
+struct Divisor {
+  uint32_t value = 1, factor = 0;
+  int shift = 0;
+
+  Divisor() = default;
+  explicit Divisor(uint32_t divisor) : value(divisor) {
+    while (uint64_t{1} << shift < divisor) ++shift;
+    factor = uint32_t((uint64_t{1} << (31 + shift)) / divisor + 1);
+  }
+
+  // Leaves the quotient in `number`, and returns the remainder.
+  __device__ __forceinline__ uint32_t split(uint32_t& number) const {
+    const uint32_t quotient = uint32_t(uint64_t{2 * number} * factor >> 32) >> shift;
+    const uint32_t remainder = number - quotient * value;
+    number = quotient;
+    return remainder;
+  }
+};
+
 // One block's or warpgroup's share of a pass: some rows of a tile, for one block of channels.
 struct WorkItem {
   int out_block, target_plane, first_row, tile, sample;
-
-  // Items that read the same halo are adjacent, so that the L2 cache serves all but the first.
-  __device__ __forceinline__ WorkItem(unsigned item, const Pass& pass, unsigned out_blocks,
-                                      int rows) {
-    const unsigned planes = pass.target_planes, parts = kTileHeight / rows, tiles = pass.tiles;
-    const unsigned halo = item / out_blocks / planes;
-    out_block = item % out_blocks;
-    // Planes differ in cost; rotating them gives each persistent block a mixture.
-    target_plane = (item / out_blocks + halo) % planes;
-    first_row = halo % parts * rows;
-    tile = halo / parts % tiles;
-    sample = halo / parts / tiles;
-  }
 
   __device__ __forceinline__ const int32_t* halo(const Pass& pass, int plane) const {
     return pass.halo(tile, plane) + first_row * kHaloWidth;
@@ -106,12 +113,36 @@ struct WorkItem {
   }
 };
 
-inline int count_work_items(const ConvStep& step, int out_blocks, int rows) {
-  const int64_t items = int64_t{step.x.batch} * step.pass.tiles * step.pass.target_planes *
-                        out_blocks * (kTileHeight / rows);
-  require(items < 1 << 30, "the signal is too large for one launch: split the batch");
-  return int(items);
-}
+// A pass's items. Those that read the same halo are adjacent, so the L2 cache serves all but one.
+struct WorkItems {
+  Divisor out_blocks, planes, tiles;
+  int count = 0;
+
+  WorkItems() = default;
+  WorkItems(const ConvStep& step, int channel_blocks, int rows)
+      : out_blocks(channel_blocks), planes(step.pass.target_planes), tiles(step.pass.tiles) {
+    const int64_t all =
+        int64_t{step.x.batch} * tiles.value * planes.value * channel_blocks * (kTileHeight / rows);
+    require(all < 1 << 30, "the signal is too large for one launch: split the batch");
+    count = int(all);
+  }
+
+  template <int kRows>
+  __device__ __forceinline__ WorkItem at(uint32_t index) const {
+    constexpr uint32_t kParts = kTileHeight / kRows;
+    WorkItem item;
+    item.out_block = out_blocks.split(index);
+    // Planes differ in cost; rotating them gives each persistent block a mixture.
+    uint32_t rotated = planes.split(index);
+    rotated += index;
+    item.target_plane = planes.split(rotated);
+    item.first_row = index % kParts * kRows;
+    index /= kParts;
+    item.tile = tiles.split(index);
+    item.sample = index;
+    return item;
+  }
+};
 
 // Whether outputs can be written, and the residual read, in whole pieces.
 template <class T>

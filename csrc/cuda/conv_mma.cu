@@ -18,7 +18,7 @@ __device__ __forceinline__ void copy_weights(uint32_t buffer, const char* block)
   OSLO_UNROLL
   for (int start = 0; start < kWeightBlockBytes; start += kThreads * kPieceBytes) {
     const int offset = start + threadIdx.x * kPieceBytes;
-    ptx::copy_async(buffer + offset, block + offset, true);
+    ptx::copy_async(buffer + offset, block + offset);
   }
 }
 
@@ -57,10 +57,10 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 3)
     conv_mma_kernel([[maybe_unused]] const __grid_constant__ ConvStep step,
                     [[maybe_unused]] const PackedWeight packed,
-                    [[maybe_unused]] const bool aligned) {
+                    [[maybe_unused]] const WorkItems items, [[maybe_unused]] const bool aligned) {
 #if OSLO_HAS_MMA
   const Pass& pass = step.pass;
-  const WorkItem item(blockIdx.x, pass, packed.out_blocks, kRows);
+  const WorkItem item = items.at<kRows>(blockIdx.x);
   const uint32_t weights = ptx::shared_address(shared_memory());
   const uint32_t halo = weights + 2 * kWeightBlockBytes;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -116,8 +116,9 @@ void conv_mma(Dtype dtype, const ConvStep& step, const PackedWeight& packed,
               const Context& context) {
   visit_tensor_core(dtype, [&](auto element) {
     using T = decltype(element);
-    launch(conv_mma_kernel<T>, count_work_items(step, packed.out_blocks, kRows), kThreads,
-           kSharedBytes, context, step, packed, has_aligned_outputs<T>(step));
+    const WorkItems items(step, packed.out_blocks, kRows);
+    launch(conv_mma_kernel<T>, items.count, kThreads, kSharedBytes, context, step, packed, items,
+           has_aligned_outputs<T>(step));
   });
 }
 

@@ -38,9 +38,10 @@ struct Ring {
     parity ^= 1;
   }
 
-  __device__ __forceinline__ void skip(unsigned count) {
-    parity ^= (stage + count) / stages % 2;
-    stage = (stage + count) % stages;
+  __device__ __forceinline__ void skip(uint32_t count, const Divisor& by_stages) {
+    uint32_t laps = stage + count;
+    stage = by_stages.split(laps);
+    parity ^= laps % 2;
   }
 };
 

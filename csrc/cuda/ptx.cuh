@@ -27,11 +27,20 @@ __device__ __forceinline__ uint4 load_shared(uint32_t address) {
   return v;
 }
 
-// Starts to copy 16 bytes, or to write zeros without reading `source`.
-__device__ __forceinline__ void copy_async(uint32_t address, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-               "r"(present ? 16 : 0)
-               : "memory");
+// One instruction, where the compiler would spend six.
+__device__ __forceinline__ const char* row_address(const char* first, int row, int row_bytes) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
+  return first;
+}
+
+// If `wanted`, starts to copy 16 bytes, or to write zeros without reading `source`.
+__device__ __forceinline__ void copy_async(uint32_t address, const void* source,
+                                           bool present = true, bool wanted = true) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::
+          "r"(address),
+      "l"(source), "r"(present ? 16 : 0), "r"(int(wanted))
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

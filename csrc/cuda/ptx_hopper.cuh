@@ -73,6 +73,28 @@ __device__ __forceinline__ void store_matrices_transposed(uint32_t row_address,
       : "memory");
 }
 
+__device__ __forceinline__ uint16_t load_shared_half(uint32_t address) {
+  uint16_t bits;
+  asm volatile("ld.shared.b16 %0, [%1];" : "=h"(bits) : "r"(address) : "memory");
+  return bits;
+}
+
+// Stores to global memory under a predicate, where `if` would become a branch.
+__device__ __forceinline__ void store_if(bool wanted, uint4* at, uint4 v) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
+          int(wanted)),
+      "l"(at), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+      : "memory");
+}
+
+__device__ __forceinline__ void store_if(bool wanted, float* at, float v) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int(wanted)),
+      "l"(at), "f"(v)
+      : "memory");
+}
+
 // max(a + b, floor) on pairs of 16-bit elements. A NaN stays.
 template <class T>
 __device__ __forceinline__ uint32_t add_pairs_above(uint32_t a, uint32_t b, uint32_t floor) {

@@ -29,14 +29,14 @@ __device__ __forceinline__ void start_from_bias(float (&sums)[kCount], const Con
   for (int i = 0; i < kCount; ++i) sums[i] = bias[i / 2 % 2];
 }
 
-// 16-bit outputs in whole pieces. Rounds of four tile rows are transposed through two alternating
-// buffers; then each warp takes one of the rows, and a lane one piece of two of its pixels.
-template <class T, int kRows>
+// 16-bit outputs. Rounds of four tile rows are transposed through two alternating buffers, and each
+// warp then stores one of the rows: in whole pieces if kAligned, else element by element.
+template <class T, int kRows, bool kAligned>
 class StagedStore {
  public:
   // Made before the products start, so that the table has been read by the time that they end.
   __device__ __forceinline__ StagedStore(const ConvStep& step, const WorkItem& item)
-      : step_(step), item_(item) {
+      : step_(step), sample_(item.sample), first_channel_(item.out_block * kBlockOutputs) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
     OSLO_UNROLL
     for (int i = 0; i < kRounds / 4; ++i) {
@@ -47,28 +47,17 @@ class StagedStore {
 
   __device__ __forceinline__ void operator()(const float (&sums)[4 * kRows], uint32_t staging,
                                              int barrier) const {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, piece = lane % 8;
-    const int channel = item_.out_block * kBlockOutputs + 8 * piece;
-    const auto row_of = [&](int n) {  // n counts this lane's pixels, two to a round
-      const int row = __shfl_sync(~0u, rows_[n / 8], n % 8 * 4 + lane / 8);
-      return channel < step_.out.channels ? row : -1;
-    };
-
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
     // All loads start before the first store, which for all the compiler knows could alias them.
-    uint4 residuals[2 * kRounds] = {};
-    if (step_.residual.data) {
-      const T* first = step_.residual.row<T>(item_.sample, 0) + channel;
+    uint4 residuals[kRounds][2] = {};
+    if (kAligned && step_.residual.data) {
       OSLO_UNROLL
       for (int n = 0; n < 2 * kRounds; ++n) {
-        const int row = row_of(n);
-        if (row >= 0)
-          residuals[n] = *reinterpret_cast<const uint4*>(first + row * step_.residual.row_stride);
+        const auto [piece, exists] = own_piece(step_.residual, n / 2, n % 2);
+        if (exists) residuals[n / 2][n % 2] = *piece;
       }
     }
 
-    T* first = step_.out.row<T>(item_.sample, 0) + channel;
-    const float lowest = step_.relu ? 0.f : -INFINITY;
-    const uint32_t floor = ptx::narrow_pair<T>(lowest, lowest);
     OSLO_UNROLL
     for (int round = 0; round < kRounds; ++round) {
       const uint32_t buffer = staging + round % 2 * kRoundPixels * kChunkBytes;
@@ -85,70 +74,112 @@ class StagedStore {
                                        pairs);
       }
       ptx::sync_named(barrier, kWarpgroup);  // this buffer is written, and the other has been read
-      OSLO_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const uint4 sum =
-            ptx::load_shared(piece_address(buffer, 8 * warp + 4 * half + lane / 8, piece));
-        const uint4& residual = residuals[2 * round + half];
-        const int row = row_of(2 * round + half);
-        const uint4 result{ptx::add_pairs_above<T>(sum.x, residual.x, floor),
-                           ptx::add_pairs_above<T>(sum.y, residual.y, floor),
-                           ptx::add_pairs_above<T>(sum.z, residual.z, floor),
-                           ptx::add_pairs_above<T>(sum.w, residual.w, floor)};
-        if (row >= 0) *reinterpret_cast<uint4*>(first + row * step_.out.row_stride) = result;
-      }
+      const uint32_t own_row = buffer + warp * kTileWidth * kChunkBytes;
+      if (kAligned) store_pieces(own_row, round, residuals[round]);
+      if (!kAligned) store_elements(own_row, round);
     }
   }
 
  private:
   static constexpr int kRounds = kRows * kTileWidth / kRoundPixels;
+
+  struct Piece {
+    uint4* at;
+    bool exists;
+  };
+
+  __device__ __forceinline__ int row_of(int round, int column) const {
+    return __shfl_sync(~0u, rows_[round / 4], round % 4 * 8 + column);
+  }
+
+  // A lane has the same piece of two pixels in each round.
+  __device__ __forceinline__ Piece own_piece(const Rows& signal, int round, int half) const {
+    const int lane = threadIdx.x % 32, channel = first_channel_ + 8 * (lane % 8);
+    const int row = row_of(round, 4 * half + lane / 8);
+    char* first = reinterpret_cast<char*>(signal.row<T>(sample_, 0) + channel);
+    return {reinterpret_cast<uint4*>(first + int64_t{row} * int(signal.row_stride * sizeof(T))),
+            row >= 0 && channel < signal.channels};
+  }
+
+  __device__ __forceinline__ void store_pieces(uint32_t cells, int round,
+                                               const uint4 (&residuals)[2]) const {
+    const int lane = threadIdx.x % 32;
+    const float lowest = step_.relu ? 0.f : -INFINITY;
+    const uint32_t floor = ptx::narrow_pair<T>(lowest, lowest);
+    const Piece pieces[2] = {own_piece(step_.out, round, 0), own_piece(step_.out, round, 1)};
+    const uint4 sums[2] = {ptx::load_shared(piece_address(cells, lane / 8, lane % 8)),
+                           ptx::load_shared(piece_address(cells, 4 + lane / 8, lane % 8))};
+    OSLO_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint4 &sum = sums[half], &residual = residuals[half];
+      ptx::store_if(pieces[half].exists, pieces[half].at,
+                    {ptx::add_pairs_above<T>(sum.x, residual.x, floor),
+                     ptx::add_pairs_above<T>(sum.y, residual.y, floor),
+                     ptx::add_pairs_above<T>(sum.z, residual.z, floor),
+                     ptx::add_pairs_above<T>(sum.w, residual.w, floor)});
+    }
+  }
+
+  // Four lanes share a pixel.
+  __device__ __forceinline__ void store_elements(uint32_t cells, int round) const {
+    const int lane = threadIdx.x % 32, row = row_of(round, lane / 4);
+    const int count = row < 0 ? 0 : min(step_.out.channels - first_channel_, kBlockOutputs);
+#pragma unroll 1
+    for (int i = lane % 4; i < count; i += 4) {
+      float value =
+          widen(T{ptx::load_shared_half(piece_address(cells, lane / 4, i / 8) + i % 8 * 2)});
+      if (step_.residual.data)
+        value += widen(step_.residual.row<T>(sample_, row)[first_channel_ + i]);
+      step_.out.row<T>(sample_, row)[first_channel_ + i] =
+          narrow<T>(step_.relu ? relu(value) : value);
+    }
+    __syncwarp();
+  }
+
   const ConvStep& step_;
-  const WorkItem& item_;
+  int sample_, first_channel_;
   int rows_[kRounds / 4];
 };
 
-// Any dtype and alignment: each thread stores the elements that it holds. In float32, eight lanes
-// fill one 32-byte sector.
-template <class T, int kRows>
+// float32 outputs. Each thread stores the elements that it holds; eight lanes fill a 32-byte
+// sector.
+template <int kRows>
 class DirectStore {
  public:
   __device__ __forceinline__ DirectStore(const ConvStep& step, const WorkItem& item)
-      : step_(step), item_(item) {
+      : step_(step), sample_(item.sample), channel_(first_own_channel(item)) {
     OSLO_UNROLL
     for (int i = 0; i < kRows / 4; ++i)
       rows_[i] = lane_row(item.outputs(step.pass), kRows * kTileWidth, i);
   }
 
   __device__ __forceinline__ void operator()(float (&sums)[4 * kRows], uint32_t, int) const {
-    const int channel = first_own_channel(item_), channels_left = step_.out.channels - channel;
-    if (channels_left + int(threadIdx.x % 32 / 4) <= 0)
-      return;  // true of the whole warp or none of it
+    const int channels_left = step_.out.channels - channel_;
     const auto for_each_element = [&](const Rows& signal, auto&& visit) {
-      T* first = signal.row<T>(item_.sample, 0) + channel;
+      float* first = signal.row<float>(sample_, 0) + channel_;
       OSLO_UNROLL
       for (int n = 0; n < 2 * kRows; ++n) {
         const int y = n / 2, i = n % 2;
         const int row = __shfl_sync(~0u, rows_[y / 4], y % 4 * 8 + threadIdx.x % 4 * 2 + i);
-        T* element = first + row * signal.row_stride;
+        float* element = first + int64_t{row} * int(signal.row_stride);
         visit(sums[4 * y + i], element, row >= 0 && channels_left > 0);
         visit(sums[4 * y + 2 + i], element + 8, row >= 0 && channels_left > 8);
-        if (sizeof(T) == 2 && n % 16 == 15) __syncwarp();  // more loads in flight would spill
       }
     };
     if (step_.residual.data) {
-      for_each_element(step_.residual, [](float& sum, const T* element, bool exists) {
-        sum += widen(exists ? *element : T{});
+      for_each_element(step_.residual, [](float& sum, const float* element, bool exists) {
+        sum += exists ? *element : 0.f;
       });
     }
     const float lowest = step_.relu ? 0.f : -INFINITY;
-    for_each_element(step_.out, [lowest](float& sum, T* element, bool exists) {
-      if (exists) *element = narrow<T>(sum < lowest ? lowest : sum);
+    for_each_element(step_.out, [lowest](float& sum, float* element, bool exists) {
+      ptx::store_if(exists, element, sum < lowest ? lowest : sum);
     });
   }
 
  private:
   const ConvStep& step_;
-  const WorkItem& item_;
+  int sample_, channel_;
   int rows_[kRows / 4];
 };
 

@@ -108,7 +108,7 @@ def sphere_conv2d(
     stencil = stencil_name(_kernel_size(weight), stride)
     source = grid_of(batched(x), grid)
     target = source.coarser() if stencil.endswith("down") else source
-    return _convolve(x, weight.flatten(2), bias, residual, stencil, source, target, relu=relu)
+    return _convolve(x, weight, bias, residual, stencil, source, target, relu=relu)
 
 
 def sphere_conv_transpose2d(
@@ -125,7 +125,7 @@ def sphere_conv_transpose2d(
         target, source = upsampling_grids(batched(x), grid)
     else:
         target = source = grid_of(batched(x), grid)
-    return _convolve(x, weight.flatten(2), bias, None, stencil, source, target, adjoint=True)
+    return _convolve(x, weight, bias, None, stencil, source, target, adjoint=True)
 
 
 def sphere_subpixel_conv2d(
@@ -137,5 +137,5 @@ def sphere_subpixel_conv2d(
     if bias is not None or weight.shape[0] % 4:
         shuffled_onto = fine if fine.coarser() == coarse else coarse
         return sphere_pixel_shuffle(sphere_conv2d(x, weight, bias, 1, coarse), shuffled_onto)
-    by_child = weight.unflatten(0, (-1, 4)).transpose(1, 2).flatten(2)
+    by_child = weight.unflatten(0, (-1, 4)).transpose(1, 2).flatten(3)
     return _convolve(x, by_child, None, None, f"{stencil} up", coarse, fine)

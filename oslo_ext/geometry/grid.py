@@ -98,7 +98,7 @@ class Grid:
 
     @property
     def npix(self) -> int:
-        return 12 * self.nside**2 if self._subset is None else self._subset.pixels.shape[0]
+        return 12 * self.nside**2 if self._subset is None else self._subset.npix
 
     @property
     def pixels(self) -> Tensor:
@@ -153,6 +153,12 @@ class Grid:
     def __repr__(self) -> str:
         part = "" if self.is_whole else f", pixels=<{self.npix}>"
         return f"Grid({self.nside}, {self.order!r}{part})"
+
+
+def npix_of(key: str) -> int:
+    """`Grid.from_key(key).npix`, at a fraction of the cost."""
+    fields = key.split(":")
+    return 12 * int(fields[1]) ** 2 if len(fields) == 2 else int(fields[-1])
 
 
 def _checked_subset(nside: int, order: str, pixels: ArrayLike | Tensor) -> Subset:

@@ -17,13 +17,14 @@ class Term(NamedTuple):
 
 class Stencil(NamedTuple):
     terms: tuple[Term, ...]
+    window: tuple[int, int]  # the shape in which a weight holds the taps
     source_scale: int = 1  # 2 where that grid is the finer one
     target_scale: int = 1
 
     def reversed(self) -> "Stencil":
         """The adjoint, wherever the frame does not turn between the two pixels."""
         terms = tuple(Term(t.source, t.target, -t.dx, -t.dy, t.tap) for t in self.terms)
-        return Stencil(terms, self.target_scale, self.source_scale)
+        return Stencil(terms, self.window, self.target_scale, self.source_scale)
 
 
 def _convolution(size: int, stride: int) -> Stencil:
@@ -32,7 +33,7 @@ def _convolution(size: int, stride: int) -> Stencil:
         Term(0, dx % stride + 2 * (dy % stride), dx // stride, dy // stride, tap)
         for tap, (dy, dx) in enumerate(product(steps, steps))
     )
-    return Stencil(terms, source_scale=stride)
+    return Stencil(terms, (size, size), source_scale=stride)
 
 
 def _then_shuffle(stencil: Stencil) -> Stencil:
@@ -41,7 +42,7 @@ def _then_shuffle(stencil: Stencil) -> Stencil:
         term._replace(target=child, tap=child * len(stencil.terms) + term.tap)
         for child, term in product(range(4), stencil.terms)
     )
-    return Stencil(terms, target_scale=2)
+    return Stencil(terms, (4, len(stencil.terms)), target_scale=2)
 
 
 STENCILS = {

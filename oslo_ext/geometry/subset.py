@@ -15,20 +15,22 @@ _BLOCK = 32
 class Subset:
     """Equal sets share one object, which ops find by its `key` while any Grid holds it."""
 
-    _alive: "weakref.WeakValueDictionary[str, Subset]" = weakref.WeakValueDictionary()
+    alive: "weakref.WeakValueDictionary[str, Subset]" = weakref.WeakValueDictionary()
 
     def __init__(self, key: str, nside: int, order: str, pixels: Tensor) -> None:
         self.key, self.nside, self.order, self.pixels = key, nside, order, pixels
+        self.npix = len(pixels)
         self.relatives: dict[str, Subset] = {}
 
     @classmethod
     def of(cls, nside: int, order: str, pixels: Tensor) -> "Subset":
-        key = f"{order}:{nside}:{hashlib.sha256(pixels.numpy().data).hexdigest()[:32]}"
-        return cls._alive.setdefault(key, cls(key, nside, order, pixels))
+        digest = hashlib.sha256(pixels.numpy().data).hexdigest()[:32]
+        key = f"{order}:{nside}:{digest}:{len(pixels)}"
+        return cls.alive.setdefault(key, cls(key, nside, order, pixels))
 
     @classmethod
     def named(cls, key: str) -> "Subset":
-        subset = cls._alive.get(key)
+        subset = cls.alive.get(key)
         if subset is None:
             raise LookupError(
                 "a compiled or exported program uses a Grid of some pixels that no longer exists: "

@@ -1,7 +1,7 @@
 """The convolution, its adjoint and its weight gradient.
 
 The three are each other's derivatives, so derivatives of any order exist. A weight is
-(out_channels, in_channels, taps). `source` and `target` are the keys of the grids that the stencil
+(out_channels, in_channels, *stencil.window). `source` and `target` are the keys of the grids that the stencil
 leads from and to; the adjoint runs from `target` to `source`.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ..geometry.grid import Grid
+from ..geometry.grid import Grid, npix_of
 from ..geometry.plans import adjoint_plan, forward_plan
 from ..geometry.stencils import STENCILS
 from . import native, tables
@@ -42,8 +42,7 @@ def _conv_output(
     adjoint: bool,
     relu: bool,
 ) -> Tensor:
-    npix = Grid.from_key(source if adjoint else target).npix
-    return empty_signal(x, weight.shape[int(adjoint)], npix)
+    return empty_signal(x, weight.shape[int(adjoint)], npix_of(source if adjoint else target))
 
 
 def _conv_kernel(
@@ -64,7 +63,8 @@ def _conv_kernel(
     native.launch(
         "conv",
         aligned_rows(x) if uses_tensor_cores(kernel) else pixel_major(x),
-        weight.transpose(0, 1) if adjoint else weight,
+        weight if weight.stride(2) == weight.shape[3] * weight.stride(3) else weight.contiguous(),
+        adjoint,
         None if bias is None else bias.contiguous(),
         None if residual is None else pixel_major(residual),
         out,
@@ -78,7 +78,7 @@ def _conv_kernel(
 def _weight_grad_output(
     x: Tensor, grad_out: Tensor, stencil: str, source: str, target: str, dtype: torch.dtype
 ) -> Tensor:
-    return x.new_empty(grad_out.shape[1], x.shape[1], len(STENCILS[stencil].terms), dtype=dtype)
+    return x.new_empty(grad_out.shape[1], x.shape[1], *STENCILS[stencil].window, dtype=dtype)
 
 
 def _weight_grad_kernel(

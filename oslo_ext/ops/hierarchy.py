@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..geometry.grid import Grid
+from ..geometry.grid import Grid, npix_of
 from ..geometry.plans import children_table
 from . import native, tables
 from .layout import empty_signal, pixel_major
@@ -15,7 +15,7 @@ def _output(x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, 
     channels = x.shape[1]
     if mode == "shuffle":
         channels = channels // 4 if up else channels * 4
-    return empty_signal(x, channels, Grid.from_key(fine if up else coarse).npix)
+    return empty_signal(x, channels, npix_of(fine if up else coarse))
 
 
 def _kernel(x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, up: bool) -> Tensor:

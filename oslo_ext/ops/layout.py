@@ -31,9 +31,13 @@ def pixel_major(x: Tensor) -> Tensor:
 def aligned_rows(x: Tensor) -> Tensor:
     """`x` pixel-major, with zero channels added until every row is whole 16-byte pieces."""
     piece = 16 // x.element_size()
-    batch, channels, npix = x.shape
-    steps = (channels, x.stride(2), x.stride(0) if batch > 1 else 0)
-    if x.stride(1) == 1 and x.data_ptr() % 16 == 0 and not any(step % piece for step in steps):
+    _, channels, npix = x.shape
+    batch_step, channel_step, pixel_step = x.stride()
+    if (
+        channel_step == 1
+        and not (channels | pixel_step | batch_step) % piece
+        and not x.data_ptr() % 16
+    ):
         return x
     padded = empty_signal(x, channels + -channels % piece, npix)
     if channels % piece:

@@ -1,13 +1,13 @@
 """Registers kernels with torch, and calls them through autograd only when that is needed."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
-from ..geometry.grid import Grid
+from ..geometry.subset import Subset
 
 FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -27,24 +27,18 @@ class Op(torch.autograd.Function):
 
     generate_vmap_rule = True
 
-    def __init_subclass__(cls) -> None:
-        # `apply` looks the signature up on every call, which costs more than a small kernel.
-        cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
-
 
 def run(op: type[Op], *args: Any) -> Any:
-    """`op.apply(*args)`, less its overhead when no derivative can be asked for."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-    ):
+    """`op.apply(*args)`, less its overhead, which is several times a small kernel's."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return op.apply(*args)
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        # What `apply` does, but for binding default arguments through `inspect`.
+        return super(torch.autograd.Function, op).apply(*unwrap_dead_wrappers(args))  # type: ignore[misc]
     return op.forward(*args)
 
 
 def keep_grids(ctx: Any, *keys: str) -> None:
     """A key finds part of the sky only while a Grid of it lives, and the caller's may not."""
     if not torch.compiler.is_compiling():
-        ctx.grids = [Grid.from_key(key) for key in keys]
+        ctx.grids = [Subset.alive.get(key) for key in keys]

@@ -52,7 +52,13 @@ inline uint4 load_shared(uint32_t address) {
   return value;
 }
 
-inline void copy_async(uint32_t address, const void* source, bool present) {
+inline const char* row_address(const char* first, int row, int row_bytes) {
+  return first + int64_t{row} * row_bytes;
+}
+
+inline void copy_async(uint32_t address, const void* source, bool present = true,
+                       bool wanted = true) {
+  if (!wanted) return;
   emulator::this_thread().copies.push_back(
       emulator::start_copy(address, present ? source : nullptr, 16));
 }

@@ -74,6 +74,15 @@ inline void store_matrices_transposed(uint32_t row_address, const uint32_t (&m)[
   emulator::move_matrices<true, true>(const_cast<uint32_t*>(m), row_address);
 }
 
+inline uint16_t load_shared_half(uint32_t address) {
+  return *reinterpret_cast<uint16_t*>(emulator::shared(address, 2));
+}
+
+template <class Value>
+void store_if(bool wanted, Value* at, Value value) {
+  if (wanted) *at = value;
+}
+
 template <class T>
 uint32_t add_pairs_above(uint32_t a, uint32_t b, uint32_t floor) {
   const auto half = [&](int index) {
