@@ -10,9 +10,9 @@ from torch import Tensor
 from .faces import Places, locate, pixel_numbers
 from .grid import Grid
 
-# Steps along a face's x or y that one mean pixel size can span, in any direction. The pixels are
-# most sheared beside the polar seams.
-_STEPS_PER_PIXEL_SIZE = 1.5
+# Steps along a face's x or y that one mean pixel size can span, in any direction: at most 1.52,
+# across the polar seams, where the pixels are most sheared.
+_STEPS_PER_PIXEL_SIZE = 1.55
 
 
 class DiscTiles(NamedTuple):
@@ -29,7 +29,7 @@ def pixel_angle(nside: int) -> float:
 
 def disc_reach(nside: int, radius: float) -> int:
     """The cells to look along x and y for every pixel within `radius` mean pixel sizes."""
-    reach = int(min(radius * _STEPS_PER_PIXEL_SIZE + 1, 4 * nside))
+    reach = int(min(radius * _STEPS_PER_PIXEL_SIZE + 0.5, 4 * nside))
     return reach if reach <= nside else 4 * nside
 
 

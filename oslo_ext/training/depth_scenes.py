@@ -106,7 +106,7 @@ def generated_scenes(dice: Dice, size: int, shapes: int = 8) -> Tensor:
     wobble = dice.uniform(-2, 3).clamp(min=0)
     x, y = (axis + wobble * dice.smooth_field(6, size) for axis in (x, y))
     step = (math.log(1000) * dice.uniform() ** 1.5).exp()
-    slope = 0.008 * (math.log(400) * dice.uniform() ** 2).exp()
+    slope = 0.008 * (math.log(2000) * dice.uniform() ** 2).exp()
     crowd = dice.uniform(0.15, 1)
 
     def surface(u: Tensor, v: Tensor) -> Tensor:
