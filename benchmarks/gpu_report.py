@@ -9,6 +9,7 @@ Every check and every section has its own process and time limit, so one fault h
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -27,25 +28,33 @@ from oslo_ext.ops.kernel_choice import CUDA_KERNELS
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rf", "-p", "no:cacheprovider"]
+# Files with a test for the GPU. The others may need packages that an offline machine lacks.
+GPU_TESTS = [
+    str(path)
+    for path in sorted(ROOT.glob("tests/test_*.py"))
+    if re.search(r"def test_\w+\([^)]*device|cuda\.is_available", path.read_text())
+]
 SMALL_CONV_CASES = "(dtypes_and and 75) or fused_residual or (strides and nested and 3-2)"
-SMALL_OTHER_CASES = "against_the_reference or matches_the_reference"
+SMALL_OTHER_CASES = "against_the_reference or matches_the_reference or values_and_gradients"
 
 
 def checks(device: str) -> dict[str, list[str]]:
     if device == "cpu":
         return {"tests": [*PYTEST, "tests/test_hierarchy.py", "-k", native.cpu_backend]}
-    other = "cuda and not " + " and not ".join(f"cuda-{kernel}" for kernel in CUDA_KERNELS)
+    other = "(cuda or captured) and not avx and not portable and not " + " and not ".join(
+        f"cuda-{kernel}" for kernel in CUDA_KERNELS
+    )
     groups = {kernel: (f"cuda-{kernel}", SMALL_CONV_CASES) for kernel in CUDA_KERNELS}
     groups["other"] = other, SMALL_OTHER_CASES
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     commands = {}
     for name, (selected, small) in groups.items():
-        commands[f"tests: {name}"] = [*PYTEST, "-k", selected]
+        commands[f"tests: {name}"] = [*PYTEST, *GPU_TESTS, "-k", selected]
         for tool in "memcheck", "racecheck":
             commands[f"{tool}: {name}"] = [
                 *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"),  # so that each tensor has true bounds
                 *(sanitizer, f"--tool={tool}", "--error-exitcode=9", "--kernel-name=kns=oslo"),
-                *(*PYTEST, "-k", f"{selected} and ({small})"),
+                *(*PYTEST, *GPU_TESTS, "-k", f"{selected} and ({small})"),
             ]
     return commands
 

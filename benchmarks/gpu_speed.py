@@ -38,9 +38,15 @@ class Bench:
         weight = torch.randn(outs, ins, 3, 3, device=self.device, dtype=self.dtype) / (3 * ins**0.5)
         return weight.contiguous(memory_format=torch.channels_last)
 
-    def row(self, case: str, rivals: dict[str, Callable[[], object]], **work: float) -> Row:
+    def row(
+        self,
+        case: str,
+        rivals: dict[str, Callable[[], object]],
+        burst_ms: float = 20,
+        **work: float,
+    ) -> Row:
         """`work` is flops or bytes, from which the first rival's rate follows."""
-        times = race(rivals, self.device)
+        times = race(rivals, self.device, burst_ms=burst_ms)
         seconds = next(iter(times.values())) / 1e3
         units = {"flops": "TFLOP/s", "bytes": "TB/s"}
         return {"case": case, "ms": times} | {units[k]: v / seconds / 1e12 for k, v in work.items()}
@@ -201,7 +207,7 @@ def training(bench: Bench) -> Iterator[Row]:
         "planar": step_of(baselines.Planar(grid, bench.device)),
         "gather": step_of(baselines.Gather(grid, bench.device, 4)),
     }
-    yield bench.row(f"training step, 8 x {grid.npix} pixels", rivals)
+    yield bench.row(f"training step, 8 x {grid.npix} pixels", rivals, burst_ms=250)
 
 
 SECTIONS = {

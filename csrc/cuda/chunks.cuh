@@ -64,12 +64,15 @@ __device__ __forceinline__ void gather_group(uint32_t tile, int cells, int group
   const int lane = threadIdx.x % 32, piece = lane % kPieces, cell = 32 * group + lane / kPieces;
   const uint32_t address = piece_address(tile, cell, piece);
   const char* source = chunk.first_row + piece * kPieceBytes;
-  const int lowest_row = piece < chunk.pieces ? 0 : INT32_MAX;
-  int rows[kPieces];
+  int rows[kPieces], least = 0;
   OSLO_UNROLL
   for (int round = 0; round < kPieces; ++round) {
     rows[round] = __shfl_sync(~0u, own_row, round * kRoundCells + lane / kPieces);
+    least = min(least, rows[round]);
   }
+  // No row is below -1. Asking makes every copy wait for all shuffles, which then overlap; left
+  // alone, ptxas puts each before its own copy, and they are slow while wgmma has shared memory.
+  const int lowest_row = (piece < chunk.pieces) & (least >= -1) ? 0 : INT32_MAX;
   OSLO_UNROLL
   for (int round = 0; round < kPieces; ++round) {
     // The swizzle repeats after eight cells, and four cells flip its highest bit.

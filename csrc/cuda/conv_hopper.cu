@@ -17,13 +17,16 @@
 namespace oslo {
 namespace {
 
-constexpr int kThreads = 3 * kWarpgroup, kHaloWarps = 3;
+constexpr int kThreads = 3 * kWarpgroup, kHaloWarps = 3, kChunkSteps = kChunkPieces / 2;
 constexpr int kTurnBarrier = 1, kStoreBarrier = 3;  // each is followed by the second warpgroup's
 
 // The taps between one target plane and one source plane. There is at least one.
 struct TapList {
   int count;
-  uint8_t tap[kWindow], cell[kWindow];
+  struct Entry {
+    int tap, first_piece;
+  };
+  Entry entries[kWindow + 1];  // the last is read ahead, and never used
 };
 
 struct Params {
@@ -93,8 +96,6 @@ __device__ __forceinline__ void load_weights(const Params& params, uint32_t weig
   };
   if (params.resident) {
     for (ring.stage = 0; ring.stage < packed.blocks(); ++ring.stage) copy(ring.stage);
-    // This block's items may not use them all, and no copy may outlive it.
-    for (ring.stage = 0; ring.stage < packed.blocks(); ++ring.stage) ring.wait_until_full();
     return;
   }
   for (int index = blockIdx.x; index < params.items.count; index += gridDim.x) {
@@ -105,76 +106,85 @@ __device__ __forceinline__ void load_weights(const Params& params, uint32_t weig
 #pragma unroll 1
         for (int n = 0; n < list.count; ++n, ring.advance()) {
           ring.wait_until_empty();
-          copy(packed.index(item.out_block, chunk, list.tap[n]));
+          copy(packed.index(item.out_block, chunk, list.entries[n].tap));
         }
       }
     }
   }
 }
 
-// The stages that products still in flight read, as their "empty" barriers.
-struct Held {
-  uint32_t halo = 0, weights = 0;
-
-  __device__ __forceinline__ void let_go() {
-    release(halo);
-    release(weights);
-    halo = weights = 0;
-  }
-};
-
-// Starts all of an item's products, `kSteps` for each tap of each chunk. The last tap's are still
-// in flight on return. No loop here can be skipped: if one could, ptxas would serialise the
-// products.
-template <class T, int kRows, int kSteps>
-__device__ __forceinline__ Held multiply(float (&sums)[4 * kRows], const Params& params,
+// Runs all of an item's products, `kSteps` for each tap of each chunk, and lets the other warpgroup
+// start before the last tap. No loop here can be skipped: if one could, ptxas would serialise them.
+template <class T, int kRows, int kSteps, bool kResident>
+__device__ __forceinline__ void multiply(float (&sums)[4 * kRows], const Params& params,
                                          const WorkItem& item, const SharedMap<kRows>& map,
-                                         Ring& halos, Ring& weights) {
-  Held held;
-  int plane = 0, chunk = 0;
+                                         Ring& halos, Ring& weights, int next_turn) {
+  constexpr int kBlockPieces = kWeightBlockBytes / kPieceBytes;  // descriptors count in pieces
+  const int taps = params.taps_of_target[item.target_plane] * params.packed.chunks;
+  uint32_t held_halo = 0, held_weights = 0;  // the "empty" barriers of stages still being read
+  int plane = 0, chunk = 0, started = 0;
   do {
     const TapList& list = params.list(item, plane);
-    const uint32_t halo = map.halos + halos.stage * SharedMap<kRows>::kHaloBytes;
+    const uint64_t halo =
+        operand(map.halos + halos.stage * SharedMap<kRows>::kHaloBytes, kHaloWidth);
+    const uint64_t blocks =
+        operand(map.weights, 8) +
+        (kResident ? params.packed.index(item.out_block, chunk, 0) * kBlockPieces : 0);
     halos.wait_until_full();
     ptx::fence_async_proxy();  // cp.async wrote the halo, and wgmma reads it
     int n = 0;
+    TapList::Entry next = list.entries[0];
 #pragma unroll 1
     do {
-      if (params.resident) {
-        weights.stage = params.packed.index(item.out_block, chunk, list.tap[n]);
-        weights.parity = 0;
-      }
-      const uint64_t a = operand(map.weights + weights.stage * kWeightBlockBytes, 8);
-      const uint64_t b = operand(halo + list.cell[n] * kChunkBytes, kHaloWidth);
-      weights.wait_until_full();
+      const uint64_t a = blocks + (kResident ? next.tap : weights.stage) * kBlockPieces;
+      const uint64_t b = halo + next.first_piece;
+      next = list.entries[++n];
+      if (!kResident) weights.wait_until_full();
+      if (started + 1 == taps && next_turn) ptx::arrive_named(next_turn, 2 * kWarpgroup);
       ptx::begin_products();
       OSLO_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        ptx::wgmma<T, false>(sums, a + 2 * step, b + 2 * step);  // a descriptor counts in pieces
+        ptx::wgmma<T, false>(sums, a + 2 * step, b + 2 * step, step > 0 || started > 0);
       }
       ptx::commit_products();
+      ++started;
+      if (!kResident) {
+        ptx::wait_for_products<1>();
+        release(held_halo);
+        release(held_weights);
+        held_halo = 0;
+        held_weights = weights.empty();
+        weights.advance();
+      }
+    } while (n < list.count);
+    if (kResident) {
       ptx::wait_for_products<1>();
-      held.let_go();
-      if (!params.resident) held.weights = weights.empty();
-      weights.advance();
-    } while (++n < list.count);
-    held.halo = halos.empty();
+      release(held_halo);
+    }
+    held_halo = halos.empty();
     halos.advance();
     if (++chunk == params.packed.chunks) chunk = 0, ++plane;
-  } while (plane < params.step.pass.source_planes);
-  return held;
+  } while (started < taps);
+  ptx::wait_for_products<0>();
+  ptx::pin(sums);
+  release(held_halo);
+  release(held_weights);
 }
 
 template <class T, int kRows, class Store>
 __device__ __forceinline__ void compute(const Params& params, const SharedMap<kRows>& map,
                                         Ring halos, Ring weights, int group) {
   const ConvStep& step = params.step;
+  if (params.resident) {
+    for (Ring all = weights; all.stage < params.packed.blocks(); ++all.stage) all.wait_until_full();
+  }
   for (int index = blockIdx.x + group * gridDim.x; index < params.items.count;
        index += 2 * gridDim.x) {
     const WorkItem item = params.items.at<kRows>(index);
-    Store store(step, item);
-    float sums[4 * kRows];
-    start_from_bias<T>(sums, step, item);
+    const Store store(step, item);
+    const Bias bias = Bias::of<T>(step, item);
+    const int next_turn =
+        index + int(gridDim.x) < params.items.count ? kTurnBarrier + 1 - group : 0;
     if (index >= int(gridDim.x)) {
       // The other warpgroup has the item before. Its turn must end first: a wait on a barrier can
       // tell one phase from the next, but not from the one after.
@@ -184,17 +194,16 @@ __device__ __forceinline__ void compute(const Params& params, const SharedMap<kR
       weights.skip(taps * params.packed.chunks, params.weight_stages);
       ptx::sync_named(kTurnBarrier + group, 2 * kWarpgroup);
     }
-    const auto run_products = [&](auto steps) {
-      ptx::pin(sums);
-      Held held =
-          multiply<T, kRows, decltype(steps)::value>(sums, params, item, map, halos, weights);
-      if (index + int(gridDim.x) < params.items.count)
-        ptx::arrive_named(kTurnBarrier + 1 - group, 2 * kWarpgroup);
-      ptx::wait_for_products<0>();
-      ptx::pin(sums);
-      held.let_go();
-    };
-    visit_steps(params.steps, run_products);
+    float sums[4 * kRows];
+    if (params.resident) {
+      visit_steps(params.steps, [&](auto steps) {
+        multiply<T, kRows, decltype(steps)::value, true>(sums, params, item, map, halos, weights,
+                                                         next_turn);
+      });
+    } else {
+      multiply<T, kRows, kChunkSteps, false>(sums, params, item, map, halos, weights, next_turn);
+    }
+    if (step.bias) bias.add_to(sums);
     store(sums, map.staging + group * kStagingBytes, kStoreBarrier + group);
   }
 }
@@ -231,6 +240,7 @@ void launch_hopper(Params params, HopperShape shape, const Context& context) {
   params.halo_stages = Divisor(shape.halo_stages ? shape.halo_stages : 3 * kTileHeight / kRows);
   params.weight_stages = Divisor(shape.weight_stages ? shape.weight_stages : kWindow);
   params.resident = params.packed.blocks() <= int(params.weight_stages.value);
+  params.steps = params.resident ? Chunk::of<T>(params.step.x, 0, 0).steps : kChunkSteps;
   const SharedMap<kRows> map(0, params);
   require(std::min(params.halo_stages.value, params.weight_stages.value) >= 2 &&
               std::max(params.halo_stages.value, params.weight_stages.value) <= 32 &&
@@ -258,8 +268,7 @@ void conv_hopper(Dtype dtype, const ConvStep& step, const PackedWeight& packed, 
     TapList& list = params.lists[pair];
     for (int place = 0; place < kWindow; ++place) {
       if (pass.taps[pair][place] < 0) continue;
-      list.tap[list.count] = pass.taps[pair][place];
-      list.cell[list.count++] = window_offset(place);
+      list.entries[list.count++] = {pass.taps[pair][place], window_offset(place) * kChunkPieces};
     }
     require(list.count > 0, "the Hopper kernel needs a tap between each pair of planes");
     params.taps_of_target[pair / pass.source_planes] += list.count;
@@ -270,7 +279,6 @@ void conv_hopper(Dtype dtype, const ConvStep& step, const PackedWeight& packed, 
   }
   visit_tensor_core(dtype, [&](auto element) {
     using T = decltype(element);
-    params.steps = Chunk::of<T>(step.x, 0, 0).steps;
     if constexpr (sizeof(T) == 4) {
       launch_hopper<T, 32, DirectStore<32>>(params, shape, context);
     } else if (!has_aligned_outputs<T>(step)) {

@@ -143,27 +143,28 @@ __device__ __forceinline__ void pin(float (&d)[kCount]) {
 #define OSLO_SUMS_64 OSLO_SUMS_16(0), OSLO_SUMS_16(16), OSLO_SUMS_16(32), OSLO_SUMS_16(48)
 #define OSLO_SUMS_96 OSLO_SUMS_64, OSLO_SUMS_16(64), OSLO_SUMS_16(80)
 #define OSLO_SUMS_128 OSLO_SUMS_96, OSLO_SUMS_16(96), OSLO_SUMS_16(112)
-#define OSLO_WGMMA(count, shape, type, rest) \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type \
-               " {" OSLO_NAMES_##count "}, " rest ";" : OSLO_SUMS_##count : "l"(a), "l"(b), "n"(int(kTransposed)))
-#define OSLO_WGMMA_TYPES(count, n, descriptors, transposed) \
+#define OSLO_WGMMA(count, shape, type, adding, rest) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " adding ", 0; wgmma.mma_async.sync.aligned." shape \
+               ".f32." type "." type " {" OSLO_NAMES_##count "}, " rest ";}" \
+               : OSLO_SUMS_##count : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposed)))
+#define OSLO_WGMMA_TYPES(count, n, ab, adding, flip) \
   if constexpr (kCount == count && std::is_same_v<T, float>) \
-    OSLO_WGMMA(count, "m64n" n "k8", "tf32", descriptors ", 1, 1, 1"); \
+    OSLO_WGMMA(count, "m64n" n "k8", "tf32", adding, ab ", p, 1, 1"); \
   if constexpr (kCount == count && std::is_same_v<T, Half>) \
-    OSLO_WGMMA(count, "m64n" n "k16", "f16", descriptors ", 1, 1, 1, " transposed ", " transposed); \
+    OSLO_WGMMA(count, "m64n" n "k16", "f16", adding, ab ", p, 1, 1, " flip ", " flip); \
   if constexpr (kCount == count && std::is_same_v<T, BFloat16>) \
-    OSLO_WGMMA(count, "m64n" n "k16", "bf16", descriptors ", 1, 1, 1, " transposed ", " transposed)
+    OSLO_WGMMA(count, "m64n" n "k16", "bf16", adding, ab ", p, 1, 1, " flip ", " flip)
 // clang-format on
 
 // Starts d (64 x 2 kCount) += a b, 32 bytes deep, for a warpgroup. Both are in shared memory, with
-// the depth along each 128-byte row or, if kTransposed, from row to row.
+// the depth along each 128-byte row or, if kTransposed, from row to row. Without `add`, d = a b.
 template <class T, bool kTransposed, int kCount>
-__device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b) {
+__device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool add = true) {
   static_assert(kCount == 64 || kCount == 96 || kCount == 128);
   static_assert(sizeof(T) == 2 || !kTransposed);
-  OSLO_WGMMA_TYPES(64, "128", "%64, %65", "%66");
-  OSLO_WGMMA_TYPES(96, "192", "%96, %97", "%98");
-  OSLO_WGMMA_TYPES(128, "256", "%128, %129", "%130");
+  OSLO_WGMMA_TYPES(64, "128", "%64, %65", "%66", "%67");
+  OSLO_WGMMA_TYPES(96, "192", "%96, %97", "%98", "%99");
+  OSLO_WGMMA_TYPES(128, "256", "%128, %129", "%130", "%131");
 }
 
 }  // namespace oslo::ptx

@@ -15,19 +15,25 @@ __device__ __forceinline__ int first_own_channel(const WorkItem& item) {
   return item.out_block * kBlockOutputs + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
 
-template <class T, int kCount>
-__device__ __forceinline__ void start_from_bias(float (&sums)[kCount], const ConvStep& step,
-                                                const WorkItem& item) {
-  float bias[2];
-  OSLO_UNROLL
-  for (int h = 0; h < 2; ++h) {
-    const int channel = first_own_channel(item) + 8 * h;
-    const bool exists = step.bias && channel < step.out.channels;
-    bias[h] = exists ? load_parameter<T>(step.bias, step.weight.dtype, channel) : 0;
+// That of a thread's two channels.
+struct Bias {
+  float values[2];
+
+  template <class T>
+  __device__ __forceinline__ static Bias of(const ConvStep& step, const WorkItem& item) {
+    const auto value = [&](int channel) {
+      const bool exists = step.bias && channel < step.out.channels;
+      return exists ? load_parameter<T>(step.bias, step.weight.dtype, channel) : 0.f;
+    };
+    return {{value(first_own_channel(item)), value(first_own_channel(item) + 8)}};
   }
-  OSLO_UNROLL
-  for (int i = 0; i < kCount; ++i) sums[i] = bias[i / 2 % 2];
-}
+
+  template <int kCount>
+  __device__ __forceinline__ void add_to(float (&sums)[kCount]) const {
+    OSLO_UNROLL
+    for (int i = 0; i < kCount; ++i) sums[i] += values[i / 2 % 2];
+  }
+};
 
 // 16-bit outputs. Rounds of four tile rows are transposed through two alternating buffers, and each
 // warp then stores one of the rows: in whole pieces if kAligned, else element by element.

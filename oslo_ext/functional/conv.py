@@ -42,6 +42,10 @@ def _kernel_size(weight: Tensor) -> tuple[int, int]:
     return int(weight.shape[2]), int(weight.shape[3])
 
 
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)  # a tenth of the cost of asking `to`
+
+
 def _convolve(
     x: Tensor,
     weight: Tensor,
@@ -71,9 +75,9 @@ def _convolve(
     if (dtype := autocast_dtype(signal)) is not None and weight.dtype != torch.float64:
         # Kernels round a float32 weight themselves, and return its gradient in float32.
         kept = torch.float32 if weight.dtype == torch.float32 else dtype
-        signal, weight = signal.to(dtype), weight.to(kept)
-        bias = None if bias is None else bias.to(kept)
-        residual = None if residual is None else residual.to(dtype)
+        signal, weight = _cast(signal, dtype), _cast(weight, kept)
+        bias = None if bias is None else _cast(bias, kept)
+        residual = None if residual is None else _cast(residual, dtype)
     others = ("weight", weight, kept), ("bias", bias, kept), ("residual", residual, signal.dtype)
     for name, other, dtype in others:
         if other is not None and (other.dtype != dtype or other.device != signal.device):

@@ -50,20 +50,27 @@ def _tf32_allowed() -> bool:
 
 def choose_conv_kernel(device: torch.device | str, dtype: torch.dtype) -> Choice:
     """The kernel that convolves signals of this device and dtype, with the reason."""
-    device = torch.device(device)
+    device = device if isinstance(device, torch.device) else torch.device(device)
     if native.backend(device) != "cuda":
         if _selected in CPU_KERNELS:
             return Choice(_selected, "selected by name")
         return Choice("auto", "Winograd or direct, whichever suits the layer's shape")
+    return _choose_on_gpu(device, dtype, dtype == torch.float32 and not _tf32_allowed(), _selected)
+
+
+@cache
+def _choose_on_gpu(
+    device: torch.device, dtype: torch.dtype, exact: bool, selected: str | None
+) -> Choice:
     usable = cuda_kernels(device)
     if dtype == torch.float64:
         return Choice("general", "float64 does not use tensor cores")
-    if dtype == torch.float32 and not _tf32_allowed():
+    if exact:
         return Choice("general", "torch has TF32 switched off for convolutions")
-    if _selected is not None and _selected not in CPU_KERNELS:
-        if _selected.partition(":")[0] not in usable:
-            raise RuntimeError(f"this GPU and build can run {usable}, not {_selected!r}")
-        return Choice(_selected, "selected by name")
+    if selected is not None and selected not in CPU_KERNELS:
+        if selected.partition(":")[0] not in usable:
+            raise RuntimeError(f"this GPU and build can run {usable}, not {selected!r}")
+        return Choice(selected, "selected by name")
     return Choice(usable[-1], "the fastest that this GPU and build can run")
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,7 @@ def _load() -> ModuleType:
 
 
 module = _load()
+_PLAIN = {type(None), bool, int, float, str, list, tuple}  # isinstance is slow to say no
 
 
 def instruction_sets() -> list[str]:
@@ -55,10 +57,10 @@ def instruction_set(name: str) -> Iterator[None]:
         cpu_backend = previous
 
 
-def backend(device: torch.device) -> str:
-    """The name of the back end that serves `device`."""
+@cache
+def _is_gpu(device: torch.device) -> bool:
     if device.type == "cpu":
-        return cpu_backend
+        return False
     if device.type != "cuda":
         raise RuntimeError(f"oslo_ext has CPU and CUDA kernels: move the tensor off {device}")
     if "cuda" not in module.backends:
@@ -66,20 +68,26 @@ def backend(device: torch.device) -> str:
             "oslo_ext was built without CUDA. Install the CUDA toolkit, so that nvcc is on PATH, "
             "and run `OSLO_EXT_CUDA=1 pip install --force-reinstall --no-deps .` in the checkout"
         )
-    return "cuda"
+    return True
+
+
+def backend(device: torch.device) -> str:
+    """The name of the back end that serves `device`."""
+    return "cuda" if _is_gpu(device) else cpu_backend
 
 
 def launch(op: str, first: torch.Tensor, *rest: Any) -> None:
     """Runs an op of bindings.cpp on `first`'s device, with torch's stream or thread count."""
-    device = first.device
-    code = module.backends[backend(device)]
-    index = first.get_device()
+    device, index = first.device, first.get_device()
     getattr(module, op)(
-        code,
+        module.backends[backend(device)],
         torch.get_num_threads(),
         index,
         torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0,
-        lambda size: to_dlpack(torch.empty(size, dtype=torch.uint8, device=device)),
+        lambda size: to_dlpack(first.new_empty(size, dtype=torch.uint8)),
         to_dlpack(first),
-        *[to_dlpack(item) if isinstance(item, torch.Tensor) else item for item in rest],
+        *[
+            item if type(item) in _PLAIN or not isinstance(item, torch.Tensor) else to_dlpack(item)
+            for item in rest
+        ],
     )

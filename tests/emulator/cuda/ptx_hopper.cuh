@@ -10,6 +10,7 @@ namespace emulator {
 struct Product {
   float* sums;
   uint64_t a, b;
+  bool add;
 };
 
 // One warp's 16 rows of a wgmma.
@@ -34,7 +35,7 @@ __attribute__((no_sanitize("address", "alignment"))) void multiply_rows(void* co
       const auto [m, n] = sum_place(lane, element);
       float sum = 0;
       for (int k = 0; k < kDepth; ++k) sum += left[m][k] * right[n][k];
-      own.sums[element] += sum;
+      own.sums[element] = own.add ? own.sums[element] + sum : sum;
     }
   }
 }
@@ -110,13 +111,13 @@ void wait_for_products() {
 }
 
 template <class T, bool kTransposed, int kCount>
-void wgmma(float (&d)[kCount], uint64_t a, uint64_t b) {
+void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool add = true) {
   emulator::Thread& thread = emulator::this_thread();
   emulator::expect(a >> 46 == 1 << 16 && b >> 46 == 1 << 16,
                    "only the plain 128-byte swizzle is modelled");
   emulator::expect(!thread.needs_proxy_fence,
                    "wgmma reads what cp.async wrote, with no proxy fence");
-  thread.products.push_back([product = emulator::Product{d, a, b}]() mutable {
+  thread.products.push_back([product = emulator::Product{d, a, b, add}]() mutable {
     emulator::gather_warp(&product, emulator::multiply_rows<T, kTransposed, kCount>);
   });
 }
