@@ -56,9 +56,9 @@ class Preset:
 
 PRESETS = {
     "shipped": Preset(
-        {"widths": (32, 64, 128, 256), "blocks": (1, 1, 2, 1), "scale_kernel": 2, "residual": True},
+        {"widths": (32, 64, 128, 256), "blocks": (1, 2, 2, 1), "scale_kernel": 2, "residual": True},
         Recipe(
-            80_000, 5e-4, warmup_steps=300, betas=(0.9, 0.99), weight_decay=0.02, clip_norm=0.25
+            120_000, 5e-4, warmup_steps=300, betas=(0.9, 0.99), weight_decay=0.02, clip_norm=0.25
         ),
         mixed=True,
         nside=384,

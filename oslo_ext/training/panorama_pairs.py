@@ -18,7 +18,7 @@ NOISY, CLEAN, NOISE_MAP = slice(0, 3), slice(3, 6), slice(6, 7)
 
 _KINDS = {"white": 0.47, "camera": 0.33, "on the sphere": 0.13, "clean": 0.055, "blank": 0.015}
 _GREY_SHARE = 0.12
-_NSIDE_PER_WIDTH = (0.18, 0.26)
+_NSIDE_PER_WIDTH = (0.205, 0.255)
 
 
 def paper_pair(photo: Tensor, nside: int, draws: Draws) -> Tensor:
