@@ -21,6 +21,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from baselines import PadConv, Planar, drunet
 from conv_speed import TOLERANCES, Work, forward_only, require_close, with_backward
@@ -94,6 +95,11 @@ def conv_case(rng: random.Random) -> Case:
     return Case(name, *(partial(with_backward, *side) for side in sides))
 
 
+def plain_copy(data: Tensor) -> Tensor:
+    """Into fresh memory from NumPy, which asks for huge pages as we do. `clone` is often slower."""
+    return torch.from_numpy(np.empty(len(data), np.uint8)).copy_(data)
+
+
 def copy_case(rng: random.Random) -> Case:
     op, channels = rng.choice(COPIES), rng.choice(CHANNELS)
     dtype, order = rng.choice(("float32", "float32", "bfloat16")), rng.choice(("nested", "xy"))
@@ -105,9 +111,9 @@ def copy_case(rng: random.Random) -> Case:
         ours = partial(forward_only, reorder, x, order, "ring")
     else:
         ours = partial(forward_only, getattr(functional, f"sphere_{op}"), x, grid)
-    as_many = torch.randn((x.numel() + ours().numel()) // 2, dtype=x.dtype)
+    as_many = torch.ones((x.nbytes + ours().nbytes) // 2, dtype=torch.uint8)
     name = f"{op} {channels}, nside {grid.nside} {order}, batch {batch}, {dtype}"
-    return Case(name, ours, as_many.clone)
+    return Case(name, ours, partial(plain_copy, as_many))
 
 
 def network_case(name: str, nside: int, training: bool) -> Case:

@@ -3,23 +3,27 @@
 // themselves.
 #include "common/hierarchy.h"
 
+#include <array>
+
 #include "cpu/threads.h"
 
 namespace oslo {
 namespace {
 
+// So that vectors need no branches, an absent child is a row that changes nothing, or is thrown
+// away.
 template <class T>
 struct Family {
   T* parent;
-  T* children[4];  // null where absent
+  T* children[4];
   const T* guides[4];
+  int present;
 };
 
-// Moves bits, so T stands only for a size.
 template <bool kUp, class T>
 OSLO_INLINE void shuffle_lanes(const Family<T>& family, int channel, int count) {
   constexpr int kCount = kVectorBytes / sizeof(T);
-  using V = typename VectorOf<T, kCount>::Type;
+  using V = typename VectorOf<Bits<T>, kCount>::Type;
   const auto bytes = [&](int j) {
     return std::clamp(4 * count - j * kCount, 0, kCount) * sizeof(T);
   };
@@ -27,30 +31,26 @@ OSLO_INLINE void shuffle_lanes(const Family<T>& family, int channel, int count) 
   V lanes[4];
   OSLO_UNROLLED
   for (int j = 0; j < 4; ++j) {
-    const T* const child = family.children[j];
     if (kUp) lanes[j] = bytes(j) ? load_bytes<V>(parent + j * kCount, bytes(j)) : V{};
-    if (!kUp) lanes[j] = child ? load_bytes<V>(child + channel, count * sizeof(T)) : V{};
+    if (!kUp) lanes[j] = load_bytes<V>(family.children[j] + channel, count * sizeof(T));
   }
   kUp ? deinterleave(lanes) : interleave(lanes);
   OSLO_UNROLLED
   for (int j = 0; j < 4; ++j) {
-    T* const child = family.children[j];
-    if (kUp && child) store_bytes(child + channel, lanes[j], count * sizeof(T));
+    if (kUp) store_bytes(family.children[j] + channel, lanes[j], count * sizeof(T));
     if (!kUp && bytes(j)) store_bytes(parent + j * kCount, lanes[j], bytes(j));
   }
 }
 
 template <bool kUp, class T>
 OSLO_INLINE void sum_lanes(const Family<T>& family, bool mean, int channel, int count) {
-  constexpr Accumulator<T> kShares[] = {1, 1, 0.5, 1 / 3.0, 0.25};
-  int present = 0;
-  for (const T* child : family.children) present += child != nullptr;
-  const Accumulator<T> share = kShares[mean ? present : 1];
+  static constexpr Accumulator<T> kShares[] = {1, 1, 0.5, 1 / 3.0, 0.25};
+  const Accumulator<T> share = kShares[mean ? family.present : 1];
   Vector<T> value = kUp ? load(family.parent + channel, count) * share : Vector<T>{};
   OSLO_UNROLLED
-  for (T* child : family.children) {
-    if (child && kUp) store(child + channel, value, count);
-    if (child && !kUp) value += load(child + channel, count) * share;
+  for (int j = 0; j < 4; ++j) {
+    if (kUp) store(family.children[j] + channel, value, count);
+    if (!kUp) value += load(family.children[j] + channel, count) * share;
   }
   if (!kUp) store(family.parent + channel, value, count);
 }
@@ -60,50 +60,65 @@ template <bool kUp, class T>
 OSLO_INLINE void max_lanes(const Family<T>& family, int channel, int count) {
   using A = Accumulator<T>;
   Vector<T> largest = {}, taken = {};  // the winner's value on the way down, and its number up
-  bool first = true;
   OSLO_UNROLLED
   for (int j = 0; j < 4; ++j) {
-    if (!family.children[j]) continue;
     const Vector<T> guide = load(family.guides[j] + channel, count);
     const Vector<T> value = kUp ? splat<A>(j) : load(family.children[j] + channel, count);
-    if (first) largest = guide, taken = value, first = false;
-    taken = guide != guide ? value : guide > largest ? value : taken;
-    largest = guide != guide ? guide : guide > largest ? guide : largest;
+    const auto wins = (guide != guide) | (guide > largest);
+    taken = j == 0 ? value : wins ? value : taken;
+    largest = j == 0 ? guide : wins ? guide : largest;
   }
   if (!kUp) return store(family.parent + channel, taken, count);
   const Vector<T> value = load(family.parent + channel, count);
   OSLO_UNROLLED
   for (int j = 0; j < 4; ++j) {
-    T* const child = family.children[j];
-    if (child) store(child + channel, taken == A(j) ? value : Vector<T>{}, count);
+    store(family.children[j] + channel, taken == A(j) ? value : Vector<T>{}, count);
   }
 }
 
+// The rows of a parent with absent children. For `max` these come last, where they lose a tie.
+inline std::array<int32_t, 4> partial_family(const int32_t* children, Exchange mode) {
+  std::array<int32_t, 4> rows{-1, -1, -1, -1};
+  for (int j = 0, next = 0; j < 4; ++j) {
+    if (children[j] >= 0 || mode != Exchange::max) rows[next++] = children[j];
+  }
+  return rows;
+}
+
 template <class T, Exchange kMode, bool kUp>
-void exchange_all(const HierarchyArgs& given, int threads) {
+__attribute__((noinline)) void exchange_run(const HierarchyArgs& args, int sample, int first,
+                                            int end, T* absent, const T* lowest) {
   constexpr int kStep = kMode == Exchange::shuffle ? kVectorBytes / sizeof(T) : kLanes<T>;
-#pragma omp parallel num_threads(threads)
-  {
-    const HierarchyArgs args = given;  // a copy, which no store can change
-    const int channels = args.fine.channels;
-    for_each_run(args.coarse, [&](int sample, int first, int end) {
-      for (int parent = first; parent < end; ++parent) {
-        Family<T> family{args.coarse.row<T>(sample, parent), {}, {}};
-        OSLO_UNROLLED
-        for (int j = 0; j < 4; ++j) {
-          const int row = args.children[int64_t{parent} * 4 + j];
-          family.children[j] = row < 0 ? nullptr : args.fine.row<T>(sample, row);
-          family.guides[j] = args.guide.row<T>(sample, row);
-        }
-        const auto lanes = [&](int channel, int count) OSLO_INLINE_LAMBDA {
-          if constexpr (kMode == Exchange::shuffle) shuffle_lanes<kUp>(family, channel, count);
-          if constexpr (kMode == Exchange::sum) sum_lanes<kUp>(family, args.mean, channel, count);
-          if constexpr (kMode == Exchange::max) max_lanes<kUp>(family, channel, count);
-        };
-        for (int channel = 0; channel + kStep <= channels; channel += kStep) lanes(channel, kStep);
-        if (channels % kStep) lanes(channels / kStep * kStep, channels % kStep);
+  const int whole = args.fine.channels / kStep * kStep, rest = args.fine.channels - whole;
+  const int64_t coarse_stride = args.coarse.row_stride, fine_stride = args.fine.row_stride,
+                guide_stride = args.guide.row_stride;
+  T *const coarse = args.coarse.row<T>(sample, 0), *const fine = args.fine.row<T>(sample, 0);
+  const T* const guide = args.guide.row<T>(sample, 0);
+  const int32_t* rows = args.children + int64_t{first} * 4;
+  const bool mean = args.mean;
+  for (int parent = first; parent < end; ++parent, rows += 4) {
+    Family<T> family{coarse + parent * coarse_stride, {}, {}, 4};
+    const auto take = [&](int j, int row) OSLO_INLINE_LAMBDA {
+      family.children[j] = fine + row * fine_stride, family.guides[j] = guide + row * guide_stride;
+    };
+    if (__builtin_expect((rows[0] | rows[1] | rows[2] | rows[3]) >= 0, 1)) {
+      OSLO_UNROLLED
+      for (int j = 0; j < 4; ++j) take(j, rows[j]);
+    } else {
+      const std::array<int32_t, 4> some = partial_family(rows, kMode);
+      OSLO_UNROLLED
+      for (int j = 0; j < 4; ++j) {
+        take(j, std::max(some[j], 0));
+        if (some[j] < 0) family.children[j] = absent, family.guides[j] = lowest, --family.present;
       }
-    });
+    }
+    const auto lanes = [&](int channel, int count) OSLO_INLINE_LAMBDA {
+      if constexpr (kMode == Exchange::shuffle) shuffle_lanes<kUp>(family, channel, count);
+      if constexpr (kMode == Exchange::sum) sum_lanes<kUp>(family, mean, channel, count);
+      if constexpr (kMode == Exchange::max) max_lanes<kUp>(family, channel, count);
+    };
+    for (int channel = 0; channel < whole; channel += kStep) lanes(channel, kStep);
+    if (rest) lanes(whole, rest);
   }
 }
 
@@ -114,8 +129,15 @@ void run<kIsa>(const HierarchyArgs& args, const Context& context) {
   ask_for_huge_pages(args.up ? args.fine : args.coarse, args.dtype);
   visit_exchange(args, [&](auto element, auto mode, auto up) {
     using T = decltype(element);
-    using Moved = std::conditional_t<mode.value == Exchange::shuffle, Bits<T>, T>;
-    exchange_all<Moved, mode.value, up.value>(args, copying_threads(args.fine, context));
+#pragma omp parallel num_threads(copying_threads(args.fine, context))
+    {
+      std::vector<T> absent(args.fine.channels);
+      const std::vector<T> lowest(args.fine.channels, narrow<T>(-__builtin_inff()));
+      for_each_run(args.coarse, [&](int sample, int first, int end) {
+        exchange_run<T, mode.value, up.value>(args, sample, first, end, absent.data(),
+                                              lowest.data());
+      });
+    }
   });
 }
 

@@ -7,13 +7,14 @@ namespace oslo {
 namespace {
 
 template <class T>
-void reorder_rows(const Rows x, const Rows out, const int32_t* rows, int sample, int first,
-                  int end) {
+__attribute__((noinline)) void reorder_rows(const Rows x, const Rows out, const int32_t* rows,
+                                            int sample, int first, int end) {
   if (x.channels == 1) {
     for (int n = first; n < end; ++n) *out.row<T>(sample, n) = *x.row<T>(sample, rows[n]);
     return;
   }
   constexpr int kStep = kVectorBytes / sizeof(T), kAhead = 16;
+
   const int whole = (x.channels - 1) / kStep * kStep, rest = (x.channels - whole) * sizeof(T);
   for (int n = first; n < end; ++n) {
     const T* const from = x.row<T>(sample, rows[n]);
@@ -46,9 +47,11 @@ void transpose_rows(const TransposeArgs args, int sample, int first, int end) {
           block[i] = i < channels ? load(from + i * args.channel_stride, pixels) : Vector<T>{};
         }
         interleave(block);
-        OSLO_ROLLED
-        for (int i = 0; i < pixels; ++i)
-          store(args.out.row<T>(sample, pixel + i) + channel, block[i], channels);
+        T* const to = args.out.row<T>(sample, pixel) + channel;
+        OSLO_UNROLLED
+        for (int i = 0; i < kSide; ++i) {
+          if (i < pixels) store(to + i * args.out.row_stride, block[i], channels);
+        }
       }
     }
   }
