@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command line starts without torch.
 _NAMES = {
     ".functional.hierarchy": ["reorder"],
+    ".functional.oslo": ["from_oslo_weight", "join_patches", "split_patches", "to_oslo_weight"],
     ".geometry.grid": ["Grid"],
     ".layers.bilateral": ["BilateralFilter", "SphereBilateralFilter"],
     ".geometry.view": ["View"],
@@ -22,6 +23,7 @@ _NAMES = {
         "SpherePixelUnshuffle",
         "SphereUpsample",
     ],
+    ".layers.multi_hop": ["SphereMultiHopConv2d"],
     ".models.drunet": ["SphereDRUNet"],
     ".models.pcnn": ["PCNN"],
     ".models.srcnn": ["SRCNN"],

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .faces import ORDERS, Places, locate, pixel_numbers, pixel_places
 from .subset import Subset
@@ -130,15 +131,7 @@ class Grid:
     def _relative(self, kind: str, nside: int) -> "Grid":
         if self._subset is None:
             return Grid(nside, self.order)
-        if kind not in self._subset.relatives:
-            face, x, y = (part[:, None] for part in self._subset.places())
-            child = torch.arange(4, device="cpu")
-            x, y = (
-                (x // 2, y // 2) if kind == "coarser" else (2 * x + child % 2, 2 * y + child // 2)
-            )
-            numbers = np.sort(pixel_numbers(nside, self.order, face, x, y).numpy(), axis=None)
-            distinct = numbers[np.diff(numbers, prepend=-1) > 0]
-            self._subset.relatives[kind] = _checked_subset(nside, self.order, distinct)
+        _find_relative(self._subset.key, kind, nside)
         return Grid._of(self._subset.relatives[kind])
 
     def __eq__(self, other: object) -> bool:
@@ -159,6 +152,24 @@ def npix_of(key: str) -> int:
     """`Grid.from_key(key).npix`, at a fraction of the cost."""
     fields = key.split(":")
     return 12 * int(fields[1]) ** 2 if len(fields) == 2 else int(fields[-1])
+
+
+def _find_relative(key: str, kind: str, nside: int) -> None:
+    subset = Subset.named(key)
+    if kind in subset.relatives:
+        return
+    with _disable_current_modes():  # torch.export would make these tensors fake
+        face, x, y = (part[:, None] for part in subset.places())
+        child = torch.arange(4, device="cpu")
+        x, y = (x // 2, y // 2) if kind == "coarser" else (2 * x + child % 2, 2 * y + child // 2)
+        numbers = np.sort(pixel_numbers(nside, subset.order, face, x, y).numpy(), axis=None)
+        distinct = numbers[np.diff(numbers, prepend=-1) > 0]
+        subset.relatives[kind] = _checked_subset(nside, subset.order, distinct)
+
+
+# torch.compiler.assume_constant_result, less the second that importing the compiler takes: it runs
+# the function while it traces, and puts nothing in the graph.
+_find_relative._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _checked_subset(nside: int, order: str, pixels: ArrayLike | Tensor) -> Subset:

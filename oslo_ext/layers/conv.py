@@ -1,6 +1,7 @@
 """Convolution layers."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -28,16 +29,23 @@ class _SphereConv(SphereLayer):
         dilation: Size = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         grid: Grid | None = None,
     ) -> None:
         super().__init__(grid=grid)
+        if padding_mode != "zeros":
+            raise ValueError(
+                f"padding_mode={padding_mode!r} is not supported: a face is padded by its true "
+                "neighbours, and a missing one counts as zero"
+            )
         stencil_name(kernel_size, stride)
         size, step = square("kernel_size", kernel_size), square("stride", stride)
         margin = (size - 1) // 2
-        if padding not in ("same", margin, (margin, margin), [margin, margin]):
+        names = ("same", "valid") if margin == 0 else ("same",)
+        if padding not in (*names, margin, (margin, margin), [margin, margin]):
             raise ValueError(
                 f'padding={padding!r} is not supported: the sphere has no border, so use "same" '
                 f"or {margin}"
@@ -80,6 +88,26 @@ class _SphereConv(SphereLayer):
 
 class SphereConv2d(_SphereConv):
     """nn.Conv2d on the sphere, with the same arguments and state dict. See `sphere_conv2d`."""
+
+    @classmethod
+    def from_conv2d(cls, conv: nn.Conv2d, *, grid: Grid | None = None) -> "SphereConv2d":
+        """A layer with a copy of `conv`'s parameters."""
+        layer = cls(
+            conv.in_channels,
+            conv.out_channels,
+            *cast(
+                "tuple[Size, Size, Size, Size]",
+                (conv.kernel_size, conv.stride, conv.padding, conv.dilation),
+            ),
+            conv.groups,
+            conv.bias is not None,
+            conv.padding_mode,
+            device=conv.weight.device,
+            dtype=conv.weight.dtype,
+            grid=grid,
+        )
+        layer.load_state_dict(conv.state_dict())
+        return layer
 
     def forward(
         self,

@@ -1,7 +1,8 @@
 """SphereDRUNet (Fermanian, Maugey and Guillemot, ISMAR 2023)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from ..functional.signals import batched, grid_of, shaped_like
 from ..geometry.grid import Grid
 from ..layers.conv import SphereConv2d, SphereConvTranspose2d, SphereSubpixelConv2d
+from .planar_names import spherical_form
 from .stored import StoredModel
 
 
@@ -82,6 +84,12 @@ class SphereDRUNet(StoredModel):
         )
         self.decoders = nn.ModuleList(map(Stage, widths[:-1], blocks))
         self.tail = SphereConv2d(widths[0], channels, bias=False)
+
+    @classmethod
+    def from_planar(cls, state_dict: Mapping[str, Tensor]) -> Self:
+        """The network with the weights of a planar DRUNet, under KAIR's names, colour or grey."""
+        config, tensors = spherical_form(state_dict)
+        return cls.with_tensors(config, tensors)
 
     def forward(self, x: Tensor, sigma: float | Tensor, grid: Grid | None = None) -> Tensor:
         """Denoises (batch, channels, pixels). `sigma`, in the units of `x`, is a number, one for

@@ -44,9 +44,17 @@ class StoredModel(nn.Module):
             raise ValueError(f"{path} was written by a later oslo_ext: upgrade to read it")
         if header["model"] != cls.stored_as:
             raise ValueError(f"{path} holds {header['model']} weights, not {cls.stored_as} weights")
+        return cls.with_tensors(header["config"], tensors)
+
+    @classmethod
+    def with_tensors(cls, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Self:
+        """A model that owns `tensors`, in evaluation mode."""
         with torch.device("meta"):
-            model = cls(**header["config"])
-        model.load_state_dict(tensors, assign=True)
+            model = cls(**config)
+        try:
+            model.load_state_dict(tensors, assign=True)
+        except RuntimeError as error:
+            raise ValueError(f"these weights do not fit a {cls.__name__}: {error}") from error
         return model.eval()
 
     @classmethod

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import native
-from .registry import Op, define_op
+from .registry import Op, attach_derivative, define_op
 
 
 def _outputs(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -110,3 +110,6 @@ class Bilateral(Op):
         wants_guide, wants_sigmas = ctx.needs_input_grad[1], ctx.needs_input_grad[4]
         grad_sigmas = shares.sum((0, 2, 3)) if wants_sigmas else None
         return grad_x, grad_guide if wants_guide else None, None, None, grad_sigmas, *[None] * 6
+
+
+attach_derivative("bilateral", Bilateral)

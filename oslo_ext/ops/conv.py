@@ -17,7 +17,7 @@ from ..geometry.stencils import STENCILS
 from . import native, tables
 from .kernel_choice import choose_conv_kernel, uses_tensor_cores
 from .layout import aligned_rows, empty_signal, pixel_major
-from .registry import Op, define_op, keep_grids, run
+from .registry import Op, attach_derivative, define_op, keep_grids, run
 
 
 def _passes(stencil: str, source: str, target: str, adjoint: bool, device: torch.device) -> Any:
@@ -158,3 +158,7 @@ class WeightGrad(Op):
         for_x = run(Conv, grad_out, grad, None, None, *ctx.geometry, True, False)
         for_grad_out = run(Conv, x, grad, None, None, *ctx.geometry, False, False)
         return for_x, for_grad_out, None, None, None, None
+
+
+attach_derivative("conv", Conv)
+attach_derivative("conv_weight_grad", WeightGrad)

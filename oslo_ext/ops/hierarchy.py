@@ -8,7 +8,7 @@ from ..geometry.grid import Grid, npix_of
 from ..geometry.plans import children_table
 from . import native, tables
 from .layout import empty_signal, pixel_major
-from .registry import Op, define_op, keep_grids, run
+from .registry import Op, attach_derivative, define_op, keep_grids, run
 
 
 def _output(x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, up: bool) -> Tensor:
@@ -62,3 +62,6 @@ class Hierarchy(Op):
         guide = None if guide is None else guide.detach()
         grad_x = run(Hierarchy, grad, guide, ctx.mode, ctx.coarse, ctx.fine, not ctx.up)
         return grad_x, None, None, None, None, None
+
+
+attach_derivative("hierarchy", Hierarchy)

@@ -1,6 +1,7 @@
 """Registers kernels with torch, and calls them through autograd only when that is needed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,13 +20,50 @@ def define_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
     _library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"oslo_ext::{name}", fake, lib=_library)
-    return getattr(torch.ops.oslo_ext, name).default
+    overload = getattr(torch.ops.oslo_ext, name).default
+    torch.library.register_vmap(overload, partial(_for_each_in_batch, overload), lib=_library)
+
+    def below_autograd(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return overload(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload(*args)
+
+    return below_autograd
+
+
+def _for_each_in_batch(overload: Any, info: Any, dims: tuple[Any, ...], *args: Any) -> Any:
+    outputs = [
+        overload(
+            *[a if dim is None else a.select(dim, n) for a, dim in zip(args, dims, strict=True)]
+        )
+        for n in range(info.batch_size)
+    ]
+    if isinstance(outputs[0], torch.Tensor):
+        return torch.stack(outputs), 0
+    return tuple(map(torch.stack, zip(*outputs, strict=True))), (0,) * len(outputs[0])
 
 
 class Op(torch.autograd.Function):
     """An autograd function whose `forward` takes no context. Call it as `run(Subclass, ...)`."""
 
     generate_vmap_rule = True
+
+
+def attach_derivative(name: str, op: type[Op]) -> None:
+    """Makes torch.ops.oslo_ext.<name> itself differentiable, for exported programs, which call it."""
+    overload = getattr(torch.ops.oslo_ext, name).default
+
+    def differentiable(*args: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or any(
+            forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+        ):
+            return op.apply(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload(*args)
+
+    _library.impl(name, differentiable, "Autograd")
 
 
 def run(op: type[Op], *args: Any) -> Any:

@@ -9,7 +9,7 @@ from ..geometry.grid import Grid
 from ..geometry.plans import reorder_table
 from . import native, tables
 from .layout import empty_signal, has_copy_kernels, pixel_major
-from .registry import Op, define_op, run
+from .registry import Op, attach_derivative, define_op, run
 
 
 def _output(x: Tensor, source: str, target: str) -> Tensor:
@@ -44,3 +44,6 @@ class Reorder(Op):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return run(Reorder, grad, ctx.target, ctx.source), None, None
+
+
+attach_derivative("reorder", Reorder)

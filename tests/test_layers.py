@@ -1,0 +1,124 @@
+"""The layers as drop-ins for torch.nn's, and OSLO's other operators."""
+
+import healpy
+import numpy as np
+import pytest
+import torch
+from checks import assert_matches
+from torch import nn
+
+import oslo_ext
+from oslo_ext import Grid, SphereConv2d, reference
+from oslo_ext.functional import sphere_conv2d
+from oslo_ext.ops import native
+
+FACE = Grid.block(8, 4, range(8), range(8))
+
+
+@pytest.mark.parametrize(
+    "arguments", [(3, 1, 1), (3, 2, 1), (2, 2, 0), (1, 1, 0), (1, 2, 0)], ids=str
+)
+def test_on_one_face_it_is_conv2d_from_the_same_seed(arguments):
+    layers = []
+    for kind in nn.Conv2d, SphereConv2d:
+        torch.manual_seed(1)
+        layers.append(kind(3, 5, *arguments))
+    planar, spherical = layers
+    x = torch.randn(2, 3, 8, 8)
+    assert_matches(spherical(x.flatten(2), FACE), planar(x).flatten(2), 1e-5)
+    planar.load_state_dict(spherical.state_dict())
+    copied = SphereConv2d.from_conv2d(planar, grid=FACE)
+    assert torch.equal(copied(x.flatten(2)), spherical(x.flatten(2), FACE))
+
+
+@pytest.mark.parametrize(("size", "padding"), [(2, 0), (3, 1)])
+def test_on_one_face_transposed_is_conv_transpose2d(size, padding):
+    planar, x = nn.ConvTranspose2d(3, 5, size, 2, padding, padding), torch.randn(2, 3, 4, 4)
+    spherical = oslo_ext.SphereConvTranspose2d(3, 5, size, grid=FACE)
+    spherical.load_state_dict(planar.state_dict())
+    assert_matches(spherical(x.flatten(2)), planar(x).flatten(2), 1e-5)
+
+
+def test_subpixel_with_a_bias_is_convolution_then_shuffle():
+    layer, x = oslo_ext.SphereSubpixelConv2d(3, 2), torch.randn(1, 3, 48)
+    expected = reference.sphere_pixel_shuffle(reference.sphere_conv2d(x, layer.weight, layer.bias))
+    assert_matches(layer(x), expected, 1e-5)
+
+
+def test_outputs_are_pixel_major():
+    assert SphereConv2d(3, 5)(torch.randn(2, 3, 48)).mT.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "message"),
+    [
+        ("kernel_size", 5, "kernel_size=5"),
+        ("kernel_size", (3, 1), "kernel_size=.*both axes"),
+        ("kernel_size", 2, "kernel_size=2 with stride=1"),
+        ("stride", 4, "stride 4.*is stride=2"),
+        ("padding", 0, "padding=0"),
+        ("padding", "valid", "padding='valid'"),
+        ("padding_mode", "reflect", "padding_mode='reflect'"),
+        ("dilation", 2, "dilation=2"),
+        ("groups", 2, "groups=2"),
+    ],
+)
+def test_unsupported_arguments_are_refused_by_name(keyword, value, message):
+    with pytest.raises(ValueError, match=message):
+        SphereConv2d(4, 4, **{keyword: value})
+
+
+@pytest.mark.parametrize(
+    ("x", "grid", "message"),
+    [
+        (torch.zeros(1, 3, 50), None, "50 pixels are not a whole.*pass grid="),
+        (torch.zeros(1, 3, 108), None, 'order="ring"'),
+        (torch.zeros(1, 3, 48), Grid(4), "48 pixels.*has 192"),
+        (torch.zeros(1, 4, 48), None, "expects 3 channels.*x.mT"),
+        (torch.zeros(1, 3, 4, 12), None, r"\(batch, channels, pixels\)"),
+        (torch.zeros(1, 3, 48, dtype=torch.uint8), None, r"\.float\(\)"),
+        (torch.zeros(1, 3, 48).double(), None, r"float64.*float32.*\.to\(\)"),
+        (torch.zeros(1, 3, 48, device="meta"), None, r"meta.*cpu.*\.to\(\)"),
+        (np.zeros((1, 3, 48)), None, "torch.as_tensor"),
+    ],
+)
+def test_bad_input_names_the_cause_and_the_remedy(x, grid, message):
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+        SphereConv2d(3, 2)(x, grid)
+
+
+def test_a_build_without_cuda_says_how_to_rebuild(monkeypatch):
+    monkeypatch.setattr(native.module, "backends", {"portable": 0})
+    with pytest.raises(RuntimeError, match="OSLO_EXT_CUDA=1 pip install"):
+        oslo_ext.choose_conv_kernel("cuda:7", torch.float32)
+
+
+def test_oslo_weights_follow_healpys_neighbour_order():
+    theirs, x = torch.randn(9, 3, 5), torch.randn(2, 192, 3)
+    taps = np.vstack([np.arange(192), healpy.get_all_neighbours(4, np.arange(192), nest=True)])
+    expected = torch.einsum(
+        "btni,tio->bno", x[:, taps] * torch.tensor(taps >= 0)[..., None], theirs
+    )
+    weight = oslo_ext.from_oslo_weight(theirs)
+    assert_matches(sphere_conv2d(x.mT, weight).mT, expected, 1e-5)
+    assert torch.equal(oslo_ext.to_oslo_weight(weight), theirs)
+
+
+@pytest.mark.parametrize("aggregation", ["sum", "concat", "max"])
+def test_multi_hop_aggregates_its_chain(aggregation):
+    layer, x = oslo_ext.SphereMultiHopConv2d(2, 6, 3, aggregation), torch.randn(1, 2, 192)
+    chain = [x]
+    for hop in layer.hops:
+        chain.append(reference.sphere_conv2d(chain[-1], hop.weight, hop.bias))
+    links = torch.stack(chain[1:], 1)
+    expected = {"sum": links.sum(1), "concat": links.flatten(1, 2), "max": links.amax(1)}
+    assert layer(x).shape == (1, 6, 192)
+    assert_matches(layer(x), expected[aggregation], 1e-5)
+
+
+def test_patches_split_join_and_share_one_grid():
+    x, layer = torch.randn(2, 3, 768), SphereConv2d(3, 2)
+    patches = oslo_ext.split_patches(x, 4)
+    assert torch.equal(patches[48 + 7], x[1, :, Grid.patch(8, 4, 7).pixels])
+    assert torch.equal(oslo_ext.join_patches(patches, 8), x)
+    assert_matches(layer(patches, Grid.patch(8, 4, 0)), layer(patches, Grid.patch(8, 4, 15)), 1e-6)
