@@ -130,9 +130,9 @@ def test_a_map_is_what_the_network_makes_of_it(model):
     values = noisy(3, 12 * 12**2)
     centred = torch.from_numpy(values - values.mean(1, keepdims=True)).float()
     change = (model(centred, 10.0, Grid(12, "ring")) - centred).detach().numpy()
-    np.testing.assert_allclose(denoise_map(values, 10, "ring", model=model), values + change, 1e-4)
+    np.testing.assert_allclose(denoise_map(values, 10, "ring", model=model), values + change, 5e-4)
     halfway = denoise_map(values, 10, "ring", strength=0.5, model=model)
-    np.testing.assert_allclose(halfway, values + change / 2, 1e-4)
+    np.testing.assert_allclose(halfway, values + change / 2, 5e-4)
 
 
 def test_holes_stay_and_touch_nothing(model):

@@ -35,7 +35,7 @@ struct ResampleArgs {
   double column_angle, row_angle;
   bool wraps, has_north_pole, has_south_pole;
   // Optional, to the photo: a photo and its own sphere. What that sphere could not hold is added
-  // to the result, all of it where it is far above `knee` and none where it is far below.
+  // to the result, where it stands out. `knee` is the threshold at a pole, where most is lost.
   const void* original;
   const float* original_sphere;
   float knee;
@@ -318,25 +318,45 @@ OSLO_HD void store_value(void* photo, Dtype dtype, int64_t index, float value) {
   }
 }
 
-// Writes one pixel of the photo.
+// Next to none of what lies below the knee, and all that lies far above it.
+OSLO_HD float kept_share(float power) { return 1 - 1 / (1 + power * power); }
+
+// Brightness and colour are judged apart, since most detail is in the first.
+template <int kChannels>
+OSLO_HD void add_back(float* value, const float* lost, float knee) {
+  const float per_knee = 1 / larger(knee, 1e-30f);
+  float grey = 0, colour_power = 0;
+  OSLO_UNROLL
+  for (int c = 0; c < kChannels; ++c) grey += lost[c] * (1.0f / kChannels);
+  OSLO_UNROLL
+  for (int c = 0; c < kChannels; ++c) {
+    const float colour = (lost[c] - grey) * per_knee;
+    colour_power += colour * colour / 2;
+  }
+  const float grey_share = kept_share(kChannels * (grey * per_knee) * (grey * per_knee));
+  const float colour_share = kept_share(colour_power);
+  OSLO_UNROLL
+  for (int c = 0; c < kChannels; ++c)
+    value[c] += grey_share * grey + colour_share * (lost[c] - grey);
+}
+
+// Writes one pixel of the photo. `ring` is ring_of_row(args, row).
 template <int kLanes>
-OSLO_HD void interpolate(const ResampleArgs& args, const SphereWindow& window, int row,
-                         int column) {
+OSLO_HD void interpolate(const ResampleArgs& args, double ring, int row, int column) {
   constexpr int kChannels = Pixel<kLanes>::kChannels;
+  const SphereWindow window = sphere_window(args, ring, column);
   const int64_t first = (int64_t{row} * args.width + column) * kChannels;
   Pixel<kLanes> value = read_window<kLanes>(args.sphere, args.nside, window);
   if (args.original) {
     const Pixel<kLanes> held = read_window<kLanes>(args.original_sphere, args.nside, window);
-    const float per_knee = 1 / args.knee;
-    float lost[kChannels], power = 0;
+    float lost[kChannels];
     OSLO_UNROLL
     for (int c = 0; c < kChannels; ++c) {
       lost[c] = load_value(args.original, args.dtype, first + c) - held.lane[c];
-      power += (lost[c] * per_knee) * (lost[c] * per_knee);
     }
-    const float share = args.knee > 0 ? 1 - kChannels / (kChannels + power) : 1;
-    OSLO_UNROLL
-    for (int c = 0; c < kChannels; ++c) value.lane[c] += share * lost[c];
+    // The share of white noise's power that a ring does not hold.
+    const float noise = larger(1 - float(ring_quarter(args.nside, ring)) / args.nside, 0.05f);
+    add_back<kChannels>(value.lane, lost, args.knee * sqrtf(noise));
   }
   OSLO_UNROLL
   for (int c = 0; c < kChannels; ++c) store_value(args.photo, args.dtype, first + c, value.lane[c]);

@@ -46,7 +46,7 @@ void to_photo(const ResampleArgs& args, const Context& context) {
       for (int left = 0; left < args.width; left += kTile) {
         for (int j = 0; j < rows; ++j) {
           for (int column = left; column < smaller(left + kTile, args.width); ++column) {
-            interpolate<lanes.value>(args, sphere_window(args, rings[j], column), top + j, column);
+            interpolate<lanes.value>(args, rings[j], top + j, column);
           }
         }
       }

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kTileWidth* kTileHeight) photo_kernel(const Re
   const int left = blockIdx.x * kTileWidth * kTilesAcross;
   const int right = smaller(left + kTileWidth * kTilesAcross, args.width);
   for (int column = left + threadIdx.x; column < right; column += kTileWidth) {
-    interpolate<kLanes>(args, sphere_window(args, ring, column), row, column);
+    interpolate<kLanes>(args, ring, row, column);
   }
 }
 

@@ -21,7 +21,7 @@ __all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma", "fitted_ns
 
 MAX_WIDTH = 32768  # of the whole sphere at the photo's resolution
 _NSIDE_PER_WIDTH = 7 / 32
-_KNEE = 6.0  # times sigma: detail that the sphere cannot hold is put back where it is stronger
+_KNEE = 5.5  # times sigma: detail that the sphere cannot hold is put back where it is stronger
 _BELT = 83.0  # degrees of latitude within which HEALPix rings keep their full length
 
 

@@ -19,15 +19,16 @@ _CPU_BLOCK_PIXELS = 1088**2  # larger blocks save little on margins, and their p
 _MAX_PIXELS = 52_000_000  # whose plans still fit their cache
 _PARTIAL_PIXELS = 384**2  # small blocks follow the outline of a partial view
 _LIVE_FEATURES = 6  # maps of the finest scale that exist at once, with the coarser ones
-_LARGEST_CHANGE = (
-    10  # times the noise level, so that no range of values can lead the network astray
-)
+_TRAINED_RANGE = 300  # times the noise level: values further from the mean are left as they are
+_LARGEST_CHANGE = 10  # times the noise level, or times the largest step in a run of pixels
+_RUN = 32
 
 
 def check_levels(sigma: float | None, strength: float) -> None:
-    for name, value in ("sigma", 0.0 if sigma is None else sigma), ("strength", strength):
-        if not (math.isfinite(value) and value >= 0):
-            raise ValueError(f"{name} must be a finite number, zero or more, not {value}")
+    if sigma is not None and not 0 <= sigma < math.inf:
+        raise ValueError(f"sigma must be a finite number, zero or more, not {sigma}")
+    if not 0 <= strength <= 100:
+        raise ValueError(f"strength must be from 0 to 100, where 1 is normal, not {strength}")
 
 
 def bounded(level: float) -> float:
@@ -87,7 +88,7 @@ def denoise_sphere(
     nside, channels = whole.nside, min(noisy.shape[1], 3)
     max_pixels = max_pixels or _pixels_at_once(model, noisy.device)
     # A network with no path from input to output expects a picture as it is.
-    centre = noisy.mean(0) * model.residual
+    centre = _centre(noisy) * model.residual
 
     def denoised(values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
         change = _change(model, (values - centre)[:, :channels], levels * max(strength, 1), grid)
@@ -117,15 +118,29 @@ def denoise_sphere(
     return out
 
 
+def _centre(sphere: Tensor) -> Tensor:
+    """Each lane's mean, less the pull of a few extreme values. A quarter turn leaves it alone."""
+    faces = sphere.unflatten(0, (12, -1))
+    some = faces[:, :: faces.shape[1] // 1024 | 1].flatten(0, 1).sort(0).values
+    return some[len(some) // 12 : -(len(some) // 12)].mean(0)
+
+
 def _change(model: SphereDRUNet, values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
-    """What the network adds to (pixels, channels). It has no biases, so any scale suits it."""
-    low, high = values.aminmax()
-    scale = torch.maximum(torch.maximum(-low, high), levels.amax()).clamp(min=1e-30)
-    x = (values / scale).T[:, None] if model.channels == 1 else (values / scale).T[None]
+    """What the network adds to (pixels, channels), within bounds that keep it safe on any values.
+    It has no biases, so any scale suits it."""
+    scale = levels.amax() * _TRAINED_RANGE
+    values = (values / scale).clamp_(-1, 1)
+    x = values.T[:, None] if model.channels == 1 else values.T[None]
     with torch.autocast(values.device.type, torch.float16, enabled=values.is_cuda):
         y = model(x.expand(-1, model.channels, -1), (levels / scale).T[None], grid)
     change = (y - x).flatten(0, 1).T
     if values.shape[1] == 1:
         change = change.mean(1, keepdim=True)
-    limit = _LARGEST_CHANGE * levels
+
+    # Where nothing varies there is no noise, so flat and clamped stretches stay as they are.
+    runs = values.unflatten(0, (-1, math.gcd(len(values), _RUN)))
+    steps = (runs[:, 1:] - runs[:, :-1]).abs_().amax((1, 2), keepdim=True)
+    limit = (
+        torch.minimum(levels.view(len(runs), -1, 1), steps * scale).view(-1, 1) * _LARGEST_CHANGE
+    )
     return change.mul_(scale).clamp_(-limit, limit)
