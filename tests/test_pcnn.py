@@ -70,13 +70,13 @@ def test_unit_and_offset_do_not_matter():
 
 @torch.no_grad()
 @pytest.mark.parametrize("model", [SRCNN(4), PCNN(3, 5), PCNN(5, 3, bilateral=False)])
-@pytest.mark.parametrize("shape", [(1, 1, 5, 9), (2, 1, 21, 7), (1, 1, 16, 1)])
-def test_bands_give_the_whole_images_result(model, shape, monkeypatch):
+@pytest.mark.parametrize("shape", [(1, 1, 5, 40), (2, 1, 37, 25), (1, 1, 16, 1)])
+def test_tiles_give_the_whole_images_result(model, shape, monkeypatch):
     depth = torch.randn(shape).masked_fill(torch.rand(shape) > 0.7, math.nan)
     whole = scrambled(model).denoise(depth)
     assert torch.equal(whole.isnan(), depth.isnan())
-    monkeypatch.setitem(srcnn._PIXELS_IN_A_BAND, "cpu", 1)
-    torch.testing.assert_close(model.denoise(depth), whole, equal_nan=True)
+    monkeypatch.setitem(srcnn._TILE_SIDE, "cpu", 9)
+    torch.testing.assert_close(model.denoise(depth), whole, rtol=0, atol=1e-4, equal_nan=True)
 
 
 def test_weights_survive_a_file(tmp_path):

@@ -1,5 +1,4 @@
-// The bilateral filter and its gradients on one tile, for the CPU and CUDA, the plane and the
-// sphere.
+// The bilateral filter and its gradients on one tile: CPU and CUDA, plane and sphere.
 //
 // A tile and its halo are first staged as dense planes, where a pixel that must get no weight holds
 // kAbsent: so far from any value that its weight is exactly zero, with no test in the inner loop.

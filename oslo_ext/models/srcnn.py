@@ -13,9 +13,9 @@ the far side of a high step looks like a hole, or like the outside of the image:
 """
 
 import math
-from collections.abc import Iterator
-from functools import partial, reduce
-from itertools import chain, pairwise
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import pairwise, product
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +24,12 @@ from torch.nn import functional
 from ..functional.bilateral import bilateral_filter
 from ..functional.signals import autocast_dtype
 from ..ops.windows import FEATURES, PLANES, WINDOW, windows
+from .srcnn_cpu import CpuLayers
 from .stored import StoredModel
 
 _ROUGH_FILTER = (7, 2.0, 2.5)  # makes the first estimate: window, sigma_space, sigma_range
 _OUTPUT_SCALE = 0.1  # corrections are this small, and Adam's steps are not scaled to them
-_PIXELS_IN_A_BAND = {"cpu": 1 << 13, "cuda": 1 << 20}
+_TILE_SIDE = {"cpu": 256, "cuda": 1024}
 
 
 class DepthDenoiser(StoredModel):
@@ -98,62 +99,54 @@ class SRCNN(DepthDenoiser):
         margins = (WINDOW // 2,) * 4
         spread = functional.pad(_spread_into_holes(estimate[:, 0]), margins, value=math.nan)
         residual = functional.pad((noisy - estimate)[:, 0], margins, value=math.nan)
-        batch, _, height, width = noisy.shape
-        rows = max(_PIXELS_IN_A_BAND[noisy.device.type] // max(batch * width, 1), 4)
-        if torch.is_grad_enabled() or rows >= height:
-            features = self._first_layer(spread, residual)
-            for layer in self.body:
-                features = layer(features).relu_()
-            correction = self._last_layer(features, self.tail.kernel_size[0] // 2)
+        if torch.is_grad_enabled():
+            correction = self._layers(spread, residual)
         else:
-            correction = self._in_bands(spread, residual, rows)
-        return estimate + _OUTPUT_SCALE * (correction + self.tail.get_parameter("bias").float())
+            correction = self._in_tiles(spread, residual)
+        bias = self.tail.get_parameter("bias").float()
+        return estimate + _OUTPUT_SCALE * (correction[:, None] + bias)
 
-    def _first_layer(self, estimate: Tensor, residual: Tensor) -> Tensor:
+    def _head_weight(self) -> Tensor:
         weight = self.head.weight.mT.flatten(1)
-        weight = functional.pad(weight, (0, FEATURES - weight.shape[1]))
-        unfolded = windows(estimate, residual, autocast_dtype(weight) or weight.dtype)
-        if unfolded.is_cuda:
-            return functional.linear(unfolded, weight, self.head.bias).relu().permute(0, 3, 1, 2)
-        # The dilation changes nothing but the library: oneDNN, which is far faster here than MKL.
-        weight, image = weight[..., None, None], unfolded.permute(0, 3, 1, 2)
-        return functional.conv2d(image, weight, self.head.bias, dilation=2).relu_()
+        return functional.pad(weight, (0, FEATURES - weight.shape[1]))
 
-    def _last_layer(self, features: Tensor, row_padding: int) -> Tensor:
-        """Without its bias. One output channel would leave most of a chip idle, so each of the
-        kernel's five columns gets its own, and tensor cores get the eight that they need."""
+    def _layers(self, estimate: Tensor, residual: Tensor) -> Tensor:
+        """From two padded maps to (batch, height, width), without the last layer's bias."""
+        weight = self._head_weight()
+        seen = windows(estimate, residual, autocast_dtype(weight) or weight.dtype)
+        features = functional.linear(seen, weight, self.head.bias).relu().permute(0, 3, 1, 2)
+        for layer in self.body:
+            features = layer(features).relu_()
+        # One output channel would leave most of a chip idle, so each of the kernel's five columns
+        # gets its own, and tensor cores get the eight that they need.
         weight = functional.pad(self.tail.weight.transpose(0, 3), (0, 0, 0, 0, 0, 0, 0, 3))
-        columns = functional.conv2d(features, weight, padding=(row_padding, 0)).float()
+        columns = functional.conv2d(features, weight, padding=(2, 0)).float()
         columns, width = functional.pad(columns, (2, 2)), features.shape[3]
-        return reduce(torch.add, (columns[:, x : x + 1, :, x : x + width] for x in range(5)))
+        return reduce(torch.add, (columns[:, x, :, x : x + width] for x in range(5)))
 
-    def _in_bands(self, estimate: Tensor, residual: Tensor, rows: int) -> Tensor:
-        """Passes a few rows at a time through all layers, to bound memory and stay in cache."""
-        bands: Iterator[Tensor] = (
-            self._first_layer(
-                *(one[:, top : top + rows + WINDOW - 1] for one in (estimate, residual))
-            )
-            for top in range(0, estimate.shape[1] - WINDOW + 1, rows)
-        )
-        for layer, size in zip(self.body, self.kernel_sizes[1:], strict=False):
-            weight = layer.get_parameter("weight").contiguous(memory_format=torch.channels_last)
-            convolve = partial(
-                functional.conv2d, weight=weight, bias=layer.bias, padding=(0, size // 2)
-            )
-            bands = map(torch.relu_, map(convolve, _overlapping(bands, size // 2)))
-        return torch.cat([self._last_layer(band, 0) for band in _overlapping(bands, 2)], 2)
+    def _in_tiles(self, estimate: Tensor, residual: Tensor) -> Tensor:
+        """`_layers` in bounded memory."""
+        layers: Callable[[Tensor, Tensor], Tensor] = self._layers
+        if not estimate.is_cuda:
+            layers = CpuLayers(self._head_weight(), self.head.bias, self.body, self.tail.weight)
+        margin, padding = sum(size // 2 for size in self.kernel_sizes[1:]), WINDOW - 1
+        out = estimate.new_empty(len(estimate), *(size - padding for size in estimate.shape[1:]))
+        side = _TILE_SIDE[estimate.device.type]
+        down, across = (_spans(length, side, margin) for length in out.shape[1:])
+        for (ys, own_ys), (xs, own_xs) in product(down, across):
+            seen = (..., slice(ys.start, ys.stop + padding), slice(xs.start, xs.stop + padding))
+            tile = layers(estimate[seen], residual[seen])
+            out[:, ys, xs][:, own_ys, own_xs] = tile[:, own_ys, own_xs]
+        return out
 
 
-def _overlapping(bands: Iterator[Tensor], reach: int) -> Iterator[Tensor]:
-    """Runs of rows, each with the `reach` rows above and below it: zeros at the image's ends."""
-    held = next(bands)
-    zeros = held.new_zeros(len(held), reach, held.shape[3], held.shape[1]).permute(0, 3, 1, 2)
-    held = torch.cat([zeros, held], 2)
-    for band in chain(bands, [zeros]):
-        if held.shape[2] > 2 * reach:
-            yield held
-        held = torch.cat([held[:, :, -2 * reach :], band], 2)
-    yield held
+def _spans(length: int, side: int, margin: int) -> Iterator[tuple[slice, slice]]:
+    """Equal tiles that cover an axis, and the part of each that has its whole margin."""
+    step = -(-length // -(-length // side))
+    size = min(step + 2 * margin + step % 2, length)
+    for first in range(0, length, step):
+        start = min(max(first - margin, 0), length - size)
+        yield slice(start, start + size), slice(first - start, first - start + step)
 
 
 def _spread_into_holes(estimate: Tensor) -> Tensor:

@@ -1,0 +1,59 @@
+"""Times denoise_depth, its two networks alone, and a plain convolution for the machine's rate.
+
+GFLOP/s counts the multiplications and additions of the networks' layers, without any padding.
+"""
+
+import argparse
+from functools import partial
+
+import numpy as np
+import torch
+from timing import race
+
+from oslo_ext import PCNN, denoise_depth
+from oslo_ext.cli.scenes import depth_scene
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--size", default="640x480", metavar="WIDTHxHEIGHT")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+
+    width, height = map(int, args.size.split("x"))
+    clean = depth_scene(height, width).clip(0, 60_000)
+    noise = np.random.default_rng(0).normal(0, 20, clean.shape)
+    frame = (clean + noise * (clean > 0)).astype(np.uint16)
+    model = PCNN.pretrained().to(args.device)
+    noisy = torch.randn(1, 1, height, width, device=args.device)
+    estimate = noisy / 4
+
+    def networks() -> None:
+        model.first.correct(estimate, noisy)
+        model.second.correct(estimate, noisy)
+
+    plain = torch.nn.Conv2d(128, 128, 3, padding=1, device=args.device)
+    plain = plain.to(memory_format=torch.channels_last)
+    image = torch.randn(1, 128, 128, 128, device=args.device).permute(0, 3, 1, 2)
+    rivals = {
+        "job": partial(denoise_depth, frame, model=model, device=args.device),
+        "networks": networks,
+        "plain": partial(plain, image),
+    }
+    times = race(rivals, args.device, args.rounds, burst_ms=200)
+
+    weights = sum(one.numel() for one in model.parameters() if one.dim() == 4)
+    ours = 2e-6 * weights * width * height / times["networks"]
+    best = 2e-6 * plain.weight.numel() * 128 * 128 / times["plain"]
+    print(f"{args.size} on {args.device}, {torch.get_num_threads()} threads")
+    print(f"denoise_depth, noise estimated  {times['job']:8.1f} ms")
+    share = times["networks"] / times["job"]
+    print(f"the two networks                {times['networks']:8.1f} ms, {share:.0%} of that")
+    print(f"their rate                      {ours:8.1f} GFLOP/s, {ours / best:.0%} of")
+    print(f"a 3x3, 128-channel convolution  {best:8.1f} GFLOP/s")
+
+
+if __name__ == "__main__":
+    main()
