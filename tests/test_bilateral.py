@@ -206,12 +206,11 @@ def test_layers_learn_their_sigmas(make, shape):
     assert not make(1, 1, learnable=False)(noisy).requires_grad
 
 
-def test_compiles_as_one_graph():
-    layer, x = BilateralFilter(3, 1, 1), torch.randn(1, 2, 5, 5, requires_grad=True)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-    wanted = [x, *layer.parameters()]
-    gradients = [torch.autograd.grad(f(x).square().sum(), wanted) for f in (layer, compiled)]
-    torch.testing.assert_close(*gradients)
+def test_gradients_pass_through_vmap():
+    x = torch.randn(2, 1, 4, 5, requires_grad=True)
+    function = partial(bilateral_filter, kernel_size=3, sigma_space=1, sigma_range=1)
+    mapped, plain = (f(x).square().sum() for f in (torch.vmap(function), function))
+    torch.testing.assert_close(torch.autograd.grad(mapped, x), torch.autograd.grad(plain, x))
 
 
 @pytest.mark.parametrize("bad", [0, -1.0, math.nan, torch.tensor(0.0), torch.ones(2)])

@@ -61,11 +61,11 @@ def assert_same(actual, expected, tolerance=1e-5):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dtypes(case, dtype):
     layer, x = case
-    actual = results(layer.to(dtype), x.to(dtype))
+    grad = layer(x).detach().to(dtype)  # with this one, no scalar's gradient cancels to nothing
+    actual = results(layer.to(dtype), x.to(dtype), grad=grad)
     assert actual[0].dtype == actual[1].dtype == dtype
-    assert_same(
-        actual, results(layer.double(), x.to(dtype).double()), 0.1 if dtype.itemsize == 2 else 1e-4
-    )
+    expected = results(layer.double(), x.to(dtype).double(), grad=grad.double())
+    assert_same(actual, expected, 0.1 if dtype.itemsize == 2 else 1e-4)
 
 
 def test_any_strides_of_input_and_gradient(case):
@@ -157,7 +157,8 @@ def test_opcheck(place):
         (ops.conv_weight_grad, x, small, "3x3 down", fine, coarse, torch.float32),
         (ops.hierarchy, x, None, "max", coarse, fine, False),
         (ops.hierarchy, small, None, "shuffle", coarse, fine, True),
-        (ops.bilateral, tensor(1, 2, 5, 6), None, None, None, None, 1.0, 1.0, 1, 2.0, 0.0, True),
+        (ops.bilateral, tensor(1, 2, 5, 6), None, None, None, 1.0, 1.0, 1.0, True, "", True),
+        (ops.bilateral, x, None, None, None, 1.0, 1.0, 1.2, False, fine, True),
     ]:
         assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}
 

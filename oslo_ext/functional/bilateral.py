@@ -2,14 +2,11 @@
 
 import math
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..geometry.discs import DiscTiles, disc_reach, disc_tiles, pixel_angle
 from ..geometry.grid import Grid
-from ..ops import tables
 from ..ops.bilateral import Bilateral
 from ..ops.registry import FLOATING, run
 from .signals import batched, grid_of, shaped_like
@@ -106,9 +103,9 @@ def filter_plane(
         )
     image = x if x.dim() == 4 else x[None]
     guide, mask = _companions(image, guide, mask)
-    reach = int(kernel_size) // 2
-    radius_squared = float(reach**2 * (1 if window == "disc" else 2))
-    out = _filter(image, guide, mask, None, sigma_space, sigma_range, reach, radius_squared, 0.0)
+    out = _filter(
+        image, guide, mask, sigma_space, sigma_range, kernel_size // 2, window == "square", ""
+    )
     return out if x.dim() == 4 else out[0]
 
 
@@ -126,39 +123,8 @@ def filter_sphere(
     signal = batched(x)
     grid = grid_of(signal, grid)
     guide, mask = _companions(signal, guide, mask)
-    reach = disc_reach(grid.nside, radius)
-    tiles = _cached_tiles(grid, reach, torch.promote_types(x.dtype, torch.float32), x.device)
-    batch, channels = signal.shape[:2]
-
-    def tiled(values: Tensor) -> Tensor:
-        cells = values.mT.index_select(1, tiles.rows.flatten())
-        shape = (batch * len(tiles.rows), *tiles.rows.shape[1:], values.shape[1])
-        return cells.view(shape).permute(0, 3, 1, 2)
-
-    present = tiles.present.repeat(batch, 1, 1, 1)
-    out = _filter(
-        tiled(signal),
-        None if guide is None else tiled(guide),
-        present if mask is None else present & tiled(mask),
-        tiles.places,
-        sigma_space,
-        sigma_range,
-        reach,
-        float(radius) ** 2,
-        pixel_angle(grid.nside),
-    )
-    cells = out.permute(0, 2, 3, 1).reshape(batch, tiles.rows.numel(), channels)
-    return shaped_like(x, cells.index_select(1, tiles.cells).mT)
-
-
-@torch.compiler.disable
-def _cached_tiles(grid: Grid, reach: int, dtype: torch.dtype, device: torch.device) -> DiscTiles:
-    def build() -> tuple[Any, list[Tensor]]:
-        with torch.inference_mode(False):  # autograd saves these
-            parts = [part.to(device) for part in disc_tiles(grid, reach, dtype)]
-        return DiscTiles(*parts), parts
-
-    return tables.cached(("discs", grid.key, reach, dtype), device, build)
+    out = _filter(signal, guide, mask, sigma_space, sigma_range, radius, False, grid.key)
+    return shaped_like(x, out)
 
 
 def _companions(
@@ -197,12 +163,11 @@ def _filter(
     x: Tensor,
     guide: Tensor | None,
     mask: Tensor | None,
-    places: Tensor | None,
     sigma_space: Sigma,
     sigma_range: Sigma,
-    reach: int,
-    radius_squared: float,
-    angle: float,
+    radius: float,
+    square: bool,
+    grid: str,
 ) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.float32)
     if isinstance(sigma_space, Tensor) or isinstance(sigma_range, Tensor):
@@ -216,11 +181,12 @@ def _filter(
     else:
         sigmas, numbers = None, (float(sigma_space), float(sigma_range))
     guide = None if guide is None else guide.to(dtype)
-    for_gradients = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, guide, sigmas)
+    # Under vmap, a tensor does not say whether it needs a gradient.
+    for_gradients = torch.is_grad_enabled() and (
+        any(tensor is not None and tensor.requires_grad for tensor in (x, guide, sigmas))
+        or torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
     )
-    window = (reach, radius_squared, angle)
-    out, _ = run(
-        Bilateral, x.to(dtype), guide, mask, places, sigmas, *numbers, *window, for_gradients
-    )
+    settings = (*numbers, float(radius), square, grid, for_gradients)
+    out, _ = run(Bilateral, x.to(dtype), guide, mask, sigmas, *settings)
     return out.to(x.dtype)
