@@ -95,6 +95,12 @@ def test_large_jpeg_metadata_and_makers_segments_survive(tmp_path):
     assert copy(source, "out.png")[1] == ["the JPEG's APP5 data", "the JPEG's COM data"]
 
 
+def test_a_cameras_jpeg_still_opens_with_its_exif(tmp_path):
+    source = save_tagged(tmp_path / "in.jpg", random_pixels((8, 16, 3)), exif=exif())
+    source.write_bytes(data := b"\xff\xd8" + source.read_bytes()[20:])
+    assert copy(source, "out.jpg")[0].read_bytes().startswith(data[: 6 + len(exif())])
+
+
 def test_a_second_xmp_packet_is_read_and_kept(tmp_path):
     body = b"http://ns.adobe.com/xap/1.0/\0" + gpano(3600, 1200, 3600, 200)
     first = b"\xff\xe1" + struct.pack(">H", len(body) + 2) + body

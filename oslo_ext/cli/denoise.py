@@ -12,6 +12,7 @@ from typing import Any
 
 from ..geometry.view import View
 from .batch import Item, add_file_arguments, run_batch
+from .console import warn
 from .options import non_negative
 from .tasks import Task
 
@@ -121,16 +122,21 @@ class _SkyMap:
 
         check_sky_map_output(task.target)
         self.args, self.file = args, read_sky_map(task.source, args.columns)
+        self.source = task.source
         self.before = self.file.values(self.file.columns[0]) if task.preview else None
 
     def denoise(self, model: Any, device: Any) -> None:
+        import numpy as np
+
         from ..jobs.sky_map import denoise_map
 
         sky, options = self.file, _job_options(self.args, model, device)
         for column in sky.columns:  # each has its own units and its own noise
-            sky.update(
-                column, denoise_map(sky.values(column), self.args.sigma, sky.order, **options)
-            )
+            values = sky.values(column)
+            denoised = denoise_map(values, self.args.sigma, sky.order, **options)
+            if self.args.sigma is None and np.array_equal(denoised, values, equal_nan=True):
+                warn(f"{self.source}: {column} is unchanged; if it has noise, give --sigma")
+            sky.update(column, denoised)
 
     def picture(self) -> Any:
         from ..files.preview import compare_sky_maps

@@ -14,10 +14,11 @@ from ..xmp import GPANO
 
 _QUALITY = 95
 _END_OF_IMAGE = b"\xff\xd9"
-_EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_JFIF, _EXIF, _XMP = b"JFIF\0", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 _SEGMENT_BYTES = 65533
+_JFIF_END = 20  # in what the encoder writes
 # Segments that the encoder writes afresh, then those that are false of a file written anew.
-_REWRITTEN = (b"JFIF\0", b"Adobe", _EXIF, b"ICC_PROFILE\0")
+_REWRITTEN = (b"Adobe", _EXIF, b"ICC_PROFILE\0")
 _POINTERS = (b"MPF\0", b"urn:iso:std:iso:ts:21496")
 _SIGNATURE_SEGMENT = "APP11"
 
@@ -53,33 +54,32 @@ def _read(path: Path) -> Raster:
         other = f"{len(trailer):,} bytes after the picture (a preview, a video or a maker's data)"
         lost.append("the HDR gain map" if gain_map else other)
 
-    dpi = image.info.get("dpi", (0, 0)) if image.info.get("jfif_unit") else (0, 0)
     return Raster(
         np.asarray(image),
         exif=image.info.get("exif", b"").removeprefix(_EXIF),
         xmp=packet.removeprefix(_XMP),
         icc=image.info.get("icc_profile") or b"",
-        native=(kept, dpi),
-        native_names=[f"the JPEG's {name} data" for name in dict(kept)],
+        native=kept,
+        native_names=[f"the JPEG's {name} data" for name in dict(kept) if name != "APP0"],
         lost=lost,
     )
 
 
 def _write(raster: Raster, file: BinaryIO) -> None:
-    kept, dpi = raster.native or ([], (0, 0))
+    encoded = io.BytesIO()
+    Image.fromarray(raster.pixels).save(
+        encoded, "JPEG", quality=_QUALITY, subsampling="4:4:4", icc_profile=raster.icc
+    )
     room = _SEGMENT_BYTES - len(_EXIF)  # some cameras' EXIF runs over several segments
     tags = [_EXIF + raster.exif[start : start + room] for start in range(0, len(raster.exif), room)]
     tags += [_XMP + raster.xmp] * bool(raster.xmp)
-    segments = [("APP1", body) for body in tags] + kept
-    Image.fromarray(raster.pixels).save(
-        file,
-        "JPEG",
-        quality=_QUALITY,
-        subsampling="4:4:4",
-        dpi=dpi,
-        extra=b"".join(_segment(*segment) for segment in segments),
-        icc_profile=raster.icc,
-    )
+    segments = [("APP1", body) for body in tags] + (raster.native or [])
+    segments.sort(key=lambda segment: segment[0] != "APP0")
+    # A file opens with JFIF or with EXIF. The encoder's own JFIF serves if there is neither.
+    opened = raster.exif or any(body.startswith(_JFIF) for _, body in segments)
+    file.write(encoded.getbuffer()[: 2 if opened else _JFIF_END])
+    file.write(b"".join(_segment(*segment) for segment in segments))
+    file.write(encoded.getbuffer()[_JFIF_END:])
 
 
 JPEG = Format(
