@@ -182,6 +182,14 @@ def test_a_narrower_format_says_what_it_loses(tmp_path):
         copy(save(tmp_path / "wide.png", random_pixels((1, 16384))), "wide.webp")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")
+@pytest.mark.parametrize("suffix", [".tif", ".exr", ".pfm", ".npy"])
+def test_a_name_that_is_not_utf8(tmp_path, suffix):
+    pixels = random_pixels((4, 8, 3), "float32")
+    target, _ = copy(save(tmp_path / "in.pfm", pixels), f"caf\udce9{suffix}")
+    np.testing.assert_array_equal(read_photo(target).pixels, pixels)
+
+
 def test_a_misnamed_file_is_read_by_its_content(tmp_path):
     pixels = random_pixels((8, 16, 3), "uint16")
     source = save(tmp_path / "in.png", pixels).rename(tmp_path / "in.jpg")

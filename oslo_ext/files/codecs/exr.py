@@ -1,5 +1,6 @@
 """OpenEXR, an optional extra. Its attributes and other channels are kept."""
 
+import io
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple
@@ -41,12 +42,13 @@ def _picture_channels(names: list[str]) -> list[str]:
 
 def _read(path: Path) -> Raster:
     exr = library()
-    parts = exr.File(str(path), header_only=True).parts
+    data = path.read_bytes()  # the library opens only names that are UTF-8
+    parts = exr.File(io.BytesIO(data), header_only=True).parts
     if len(parts) > 1:
         raise UnusableFile(f"it holds {len(parts)} images: save them as separate files")
     low, high = (corner.astype(int) for corner in parts[0].header["dataWindow"])
     check_size(*(high - low + 1))
-    file = exr.File(str(path), separate_channels=True)
+    file = exr.File(io.BytesIO(data), separate_channels=True)
     if not file.parts:
         raise OSError("its pixels cannot be decoded")
     channels = {name: channel.pixels for name, channel in file.channels().items()}
