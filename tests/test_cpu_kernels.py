@@ -11,6 +11,7 @@ from oslo_ext import Grid, functional, reference, reorder
 from oslo_ext.ops import native
 from oslo_ext.ops.kernel_choice import CPU_KERNELS, conv_kernel
 from oslo_ext.ops.layout import pixel_major
+from oslo_ext.ops.recycling import recycled_signals
 
 # Whole tiles, as thin layers need, across a pole; and the same with holes.
 BLOCK = Grid.block(64, 0, range(48, 80), range(32, 96))
@@ -59,6 +60,20 @@ def test_more_threads_than_groups_of_patches(kernel):
     torch.set_num_threads(6)
     with conv_kernel(kernel):
         check_conv(Grid(4), 136, 200)
+
+
+@pytest.mark.parametrize("kernel", ["direct", "winograd"])
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (2, 2), (1, 1)])
+def test_channels_last_weights(size, stride, kernel):
+    weight = torch.randn(37, size, size, 70).permute(0, 3, 1, 2)
+    with conv_kernel(kernel):
+        assert_matches_with_gradients(
+            lambda x, w: functional.sphere_conv2d(x, w, stride=stride),
+            lambda x, w: reference.sphere_conv2d(x, w, stride=stride),
+            [torch.randn(1, 70, 192), weight],
+            "cpu",
+            1e-4,
+        )
 
 
 def test_winograd_is_chosen_where_it_wins():
@@ -113,3 +128,18 @@ def test_reorder_keeps_values_and_layout(dtype):
 def test_reorder_has_derivatives():
     x = torch.randn(2, 48, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: reorder(x, "xy", "ring"), [x], fast_mode=True)
+
+
+def test_only_dead_signals_are_recycled():
+    x = torch.randn(1, 12 * 32**2, 32).mT
+    expected = functional.sphere_upsample(x)
+    with recycled_signals():
+        first = functional.sphere_upsample(x)
+        address, part = first.data_ptr(), first[:, :2].detach()
+        del first
+        second = functional.sphere_upsample(-x)
+        assert torch.equal(part, expected[:, :2])
+        del part
+        third = functional.sphere_upsample(2 * x)
+        assert third.data_ptr() == address
+    assert torch.equal(second, -expected) and torch.equal(third, 2 * expected)

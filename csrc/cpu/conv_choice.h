@@ -24,8 +24,8 @@ inline Choice choose_kernel(const std::string& asked, Dtype dtype, const Pass& p
   const double ins = weight.in_channels, outs = weight.out_channels;
   const double in_vectors = ceil_div(weight.in_channels, kStep);
   const double out_vectors = ceil_div(weight.out_channels, kStep);
-  const double tiles = double(out.batch) * pass.tiles,
-               pixels = double(out.batch) * out.rows / targets;
+  const double tiles = double(out.batch) * pass.tiles;
+  const double pixels = double(out.batch) * out.rows / targets;
 
   const double copied = weight_grad || element_bytes(dtype) == 2 ? 3 + 2 * in_vectors : 0;
   const double per_pixel =

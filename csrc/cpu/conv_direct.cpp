@@ -52,7 +52,6 @@ void convolve_slab(const ConvStep& step, const Stencil& stencil, PixelList& pixe
   for (int q = 0; q < step.pass.target_planes; ++q) {
     for (int first = 0; first < pixels.size(); first += kTileRows) {
       alignas(kCacheLine) Accumulator<T> sums[kTileRows * kSlab<T>];
-
       sum_terms(stencil.terms[q], pixels, first, weights, step.weight.in_channels, columns, sums,
                 prefetcher.take());
       const int rows = std::min(kTileRows, pixels.size() - first);
@@ -80,7 +79,6 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
   const bool few = patches.size() <= 4 * kGroupPatches && slabs >= context.threads;
   const Schedule schedule(patches.size(), few ? patches.size() : kGroupPatches, 1, slabs,
                           context.threads);
-
   const int most = schedule.largest_group();
   const Buffers<A> weights(context, few ? schedule.threads : slabs, slab_size);
   const Buffers<float> wide(context, sizeof(T) == 2 ? schedule.threads : 0,
@@ -96,7 +94,6 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
     Prefetcher prefetcher(step.pass, dtype, step.x, step.out, step.residual);
     schedule.share_out([&](int64_t group, Range share) {
       pixels.fill(patches, schedule.group(group));
-
       prefetcher.start(patches, schedule.group(group + 1),
                        share.size() * step.pass.target_planes * ceil_div(pixels.size(), kTileRows));
       if constexpr (sizeof(T) == 2) widen_sources<T>(pixels, reads, ins, wide[thread]);

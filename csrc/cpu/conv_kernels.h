@@ -1,4 +1,5 @@
-// The CPU convolution kernels, and the unit of work that they share: a patch of 4 x 4 places.
+// The CPU convolution kernels, and the unit of work that most of them share: a patch of 4 x 4
+// places.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,4 @@
-// The weight gradient's sums. Each part of the patches has its own, and parts are added in order,
+// The weight gradient's sums. Each part of the items has its own, and parts are added in order,
 // so the result depends on the number of threads but never on their timing.
 #pragma once
 
@@ -10,24 +10,23 @@ inline namespace OSLO_ISA {
 template <class A>
 class PartialSums {
  public:
-  // Threads share the patches while the sums are small beside them, and else the slabs.
-  PartialSums(const Weight& weight, int64_t patches, const Context& context)
+  // An item is a patch or a tile.
+  PartialSums(const Weight& weight, int64_t items, const Context& context)
       : weight_(weight),
-        patches_(patches),
+        items_(items),
         threads_(context.threads),
         slabs_(ceil_div(weight.out_channels, kSlab<A>)),
-        shares_(share_count(weight, patches, threads_, slabs_)),
-        parts_(int(std::min<int64_t>(threads_ / shares_, patches))),
+        shares_(share_count(weight, items, threads_, slabs_)),
+        parts_(int(std::min<int64_t>(threads_ / shares_, items))),
         size_(int64_t{weight.taps} * weight.in_channels * kSlab<A>),
         sums_(context, parts_ * slabs_, size_) {}
 
-  int64_t largest_part() const { return ceil_div(patches_, parts_); }
-  int largest_share() const { return ceil_div(slabs_, shares_); }
+  int64_t largest_part() const { return ceil_div(items_, parts_); }
 
   // (taps, in_channels, kSlab<A>), as `unpack_weights` takes it.
   A* slab(int part, int index) const { return sums_[part * slabs_ + index]; }
 
-  // Runs add(part, its patches, slabs), which adds to zeroed sums, and stores the gradient.
+  // Runs add(part, its items, slabs), which adds to zeroed sums, and stores the gradient.
   template <class Add>
   void compute(Add&& add) const {
 #pragma omp parallel num_threads(threads_)
@@ -37,7 +36,7 @@ class PartialSums {
         const int part = task / shares_;
         const Range share = part_of(slabs_, task % shares_, shares_);
         for (int s = share.begin; s < share.end; ++s) std::fill_n(slab(part, s), size_, A{0});
-        add(part, part_of(patches_, part, parts_), share);
+        add(part, part_of(items_, part, parts_), share);
       }
 #pragma omp for nowait
       for (int s = 0; s < slabs_; ++s) {
@@ -54,17 +53,19 @@ class PartialSums {
   }
 
  private:
-  static int share_count(const Weight& weight, int64_t patches, int threads, int slabs) {
+  // Threads that share slabs each gather the same inputs. That is worth it while the threads that
+  // share items would each have too few to pay for a copy of the sums.
+  static int share_count(const Weight& weight, int64_t items, int threads, int slabs) {
     int shares = 1;
     for (int more = 2; more <= std::min(threads, slabs); ++more) {
-      const bool large = patches * shares < int64_t{2} * threads * weight.out_channels / shares;
-      if (large && threads % more == 0) shares = more;
+      const bool too_few = items * shares / threads < 2 * weight.out_channels / shares;
+      if (too_few && threads % more == 0) shares = more;
     }
     return shares;
   }
 
   const Weight& weight_;
-  const int64_t patches_;
+  const int64_t items_;
   const int threads_, slabs_, shares_, parts_;
   const int64_t size_;
   const Buffers<A> sums_;

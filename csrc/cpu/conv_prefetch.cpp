@@ -1,3 +1,4 @@
+// A signal small enough to be in L2 already is not listed.
 #include "cpu/conv_prefetch.h"
 
 namespace oslo {

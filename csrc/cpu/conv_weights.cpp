@@ -10,9 +10,12 @@ namespace {
 template <class T, class Move>
 void for_each_block(const Weight& w, int slab, Range ins, Move&& move) {
   constexpr int kSide = kLanes<T>;
-  const bool taps_adjacent = w.tap_stride == 1 || w.taps == 1;
   const int total = ins.size() * w.taps;
-  const int run = !taps_adjacent ? 1 : w.in_stride == w.taps ? total : w.taps;
+  const bool by_input = w.in_stride == 1;  // channels-last, or a single tap
+  const int run = by_input                ? ins.size()
+                  : w.tap_stride != 1     ? 1
+                  : w.in_stride == w.taps ? total
+                                          : w.taps;
   for (int column = 0; column < kSlab<T>; column += kSide) {
     const int out = slab * kSlab<T> + column, outs = std::clamp(w.out_channels - out, 0, kSide);
     for (int done = 0, in = 0, tap = 0; done < total;) {
@@ -21,10 +24,30 @@ void for_each_block(const Weight& w, int slab, Range ins, Move&& move) {
       int64_t offsets[kSide];
       for (int i = 0; i < count; ++i) {
         offsets[i] = (int64_t{tap} * ins.size() + in) * kSlab<T> + column;
-        if (++tap == w.taps) tap = 0, ++in;
+        if (by_input && ++in == ins.size()) in = 0, ++tap;
+        if (!by_input && ++tap == w.taps) tap = 0, ++in;
       }
       move(first, outs, count, offsets);
       done += count;
+    }
+  }
+}
+
+// For a transposed 1 x 1 or 2 x 2 weight, whose runs would be too short for blocks.
+template <int kTaps, class T>
+void pack_adjacent_outputs(const Weight& w, int slab, Range ins, Accumulator<T>* packed) {
+  for (int64_t in = 0; in < ins.size(); ++in) {
+    for (int column = 0; column < kSlab<T>; column += kLanes<T>) {
+      const int out = slab * kSlab<T> + column;
+      const T* const from = static_cast<const T*>(w.data) + w.offset(out, ins.begin + in, 0);
+      Vector<T> taps[kTaps];
+      for (int j = 0; j < kTaps; ++j) {
+        const int count = std::min((w.out_channels - out) * kTaps - j * kLanes<T>, kLanes<T>);
+        taps[j] = count > 0 ? load(from + j * kLanes<T>, count) : Vector<T>{};
+      }
+      deinterleave(taps);
+      for (int j = 0; j < kTaps; ++j)
+        store(packed + (j * ins.size() + in) * kSlab<T> + column, taps[j]);
     }
   }
 }
@@ -43,6 +66,11 @@ void pack_weights(const Weight& weight, int slab, Range ins, A* packed) {
   visit_stored_type<A>(weight.dtype, [&](auto element) {
     using T = decltype(element);
     const int64_t stride = weight.out_stride;
+    if (stride == 1 && weight.taps == 1)
+      return pack_adjacent_outputs<1, T>(weight, slab, ins, packed);
+    if (stride == 4 && weight.taps == 4 && weight.tap_stride == 1) {
+      return pack_adjacent_outputs<4, T>(weight, slab, ins, packed);
+    }
     for_each_block<T>(weight, slab, ins, [&](const T* first, int outs, int count, int64_t* at) {
       Vector<A> block[kLanes<A>];
       OSLO_UNROLLED

@@ -14,6 +14,11 @@ inline namespace OSLO_ISA {
 namespace {
 
 constexpr int kColumns = kSlab<float>, kStep = kLanes<float>;
+constexpr int kMostDepth = 128;         // input channels in a chunk
+constexpr int kMostResident = 2 << 20;  // transformed weights: they must stay in L3
+// Patches in a group: enough to pay for reading the weights from L2 or L3, or for transforming
+// them.
+constexpr int kSmallGroup = 12, kMediumGroup = 24, kLargeGroup = 96;
 
 // The weights that join source plane p to target plane q, for one slab and one chunk of inputs.
 struct Piece {
@@ -171,12 +176,12 @@ Patches winograd_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
   const int pairs = pass.source_planes * pass.target_planes;
   const int64_t weight_count = int64_t{kPoints} * pairs * ins * slabs * kColumns;
   const int threads = context.threads;
-  const int count = patches.size();
-  const bool resident = weight_count < 2 << 20 && count > 96 * threads;
-  const int small = ins * pairs <= 64 ? 16 : 24;
-  const Schedule schedule(patches.size(), (resident ? small : 96), kTileRows, slabs, threads);
+  const bool resident =
+      weight_count < kMostResident && patches.size() > size_t(kLargeGroup) * threads;
+  const int wanted = !resident ? kLargeGroup : ins * pairs <= 64 ? kSmallGroup : kMediumGroup;
+  const Schedule schedule(patches.size(), wanted, kTileRows, slabs, threads);
   const int most = schedule.largest_group();
-  const int depth = round_up(ceil_div(ins, ceil_div(ins, 64)), kStep);
+  const int depth = round_up(ceil_div(ins, ceil_div(ins, kMostDepth)), kStep);
   Layer layer{step, dtype, slabs, InputLayout(ins, depth, most)};
   for (int pair = 0; pair < pairs; ++pair) {
     layer.used[pair] = points_in_use(pass, pair / pass.source_planes, pair % pass.source_planes);

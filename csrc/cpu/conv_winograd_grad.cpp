@@ -17,6 +17,9 @@ constexpr int kColumns = kSlab<float>, kStep = kLanes<float>;
 constexpr int kDepth = std::lcm(kTileRows, kStep);  // of a chunk: whole tiles and whole vectors
 constexpr int64_t kProductsStride = odd_lines<float>(kDepth * kColumns);
 
+// More patches pay better for the way back to taps; fewer keep a narrow layer inside L2.
+constexpr int group_patches(int ins) { return ins <= 32 ? 32 : ins < 256 ? 48 : 64; }
+
 // Writes (points, patches, kColumns), and returns whether all that it read is tame.
 template <class T>
 __attribute__((noinline)) bool transform_grads(const WeightGradStep& step, const Patch* patches,
@@ -93,7 +96,7 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
   const Weight& w = step.grad_weight;
   const int ins = w.in_channels;
   const PartialSums<float> sums(w, patches.size(), context);
-  const int most = std::min<int64_t>(sums.largest_part(), (ins <= 32 ? 32 : ins < 256 ? 48 : 64));
+  const int most = std::min<int64_t>(sums.largest_part(), group_patches(ins));
   const InputLayout layout(ins, kDepth, most);
   const int64_t grads_stride = odd_lines<float>(most * kColumns);
   const int64_t size =
@@ -120,17 +123,17 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
       for (int n = 0; n < count; ++n) {
         if (!transform_input(first[n], inputs, n)) tame = false;
       }
-
       prefetcher.start(patches, group_at(index + 1),
                        share.size() * layout.chunks * w.taps / kWindow * kPoints);
       for (int q = 0; q < pass.target_planes; ++q) {
         for (int slab = share.begin; slab < share.end; ++slab) {
-          const int channel = slab * kColumns,
-                    columns = std::min(kColumns, w.out_channels - channel);
+          const int channel = slab * kColumns;
+          const int columns = std::min(kColumns, w.out_channels - channel);
           visit_narrow(dtype, [&](auto element) {
-            if (!transform_grads<decltype(element)>(step, first, count, q, channel, columns, grads,
-                                                    grads_stride))
+            const auto transform = transform_grads<decltype(element)>;
+            if (!transform(step, first, count, q, channel, columns, grads, grads_stride)) {
               tame = false;
+            }
           });
           for (int p = 0; p < pass.source_planes; ++p) {
             const uint64_t used = points_in_use(pass, q, p);

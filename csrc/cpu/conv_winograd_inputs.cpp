@@ -12,6 +12,7 @@ constexpr int kStep = kLanes<float>;
 OSLO_INLINE Floats transform_window(const float* const* rows, int64_t channel, float* to,
                                     int64_t stride) {
   Floats squares[2] = {};
+  hide_from_optimiser(rows);
   transform<InputsToPoints>(
       [&](int y, int x) OSLO_INLINE_LAMBDA {
         const Floats value = load(rows[y * kSpan + x] + channel);

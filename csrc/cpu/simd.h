@@ -194,11 +194,10 @@ OSLO_INLINE void widen_row(Accumulator<T>* to, const T* from, int count) {
   if (i < count) store(to + i, load(from + i, count - i));
 }
 
-// Keeps a pointer that steps through an unrolled loop in one register. GCC would precompute its
-// every value, and spill them.
+// Stops GCC from working out, ahead of a loop, more addresses from a pointer than registers hold.
 template <class T>
 OSLO_INLINE void hide_from_optimiser(T*& pointer) {
-  asm("" : "+r"(pointer));
+  asm volatile("" : "+r"(pointer));
 }
 
 // Stops GCC from loading a value again for each of its uses.

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from ..geometry.grid import Grid
 from ..models.drunet import SphereDRUNet
+from ..ops.recycling import recycled_signals
 from .blocks import Block, cut
 from .noise_map import for_each_pixel
 
@@ -67,6 +68,7 @@ def _pixels_at_once(model: SphereDRUNet, device: torch.device) -> int:
     return min(2 ** int(math.log2(max(free / (2 * features + 128), 1))), _MAX_PIXELS)
 
 
+@recycled_signals()
 def denoise_sphere(
     model: SphereDRUNet,
     noisy: Tensor,

@@ -113,9 +113,9 @@ class SphereDRUNet(StoredModel):
             grids.append(grids[-1].coarser())
         features = self.body(skips[-1], grids.pop())
         for up, decoder in zip(self.ups[::-1], self.decoders[::-1], strict=True):
-            features = up(features + skips.pop(), grids[-1])
+            features = up(features.add_(skips.pop()), grids[-1])
             features = decoder(features, grids.pop())
-        out = self.tail(features + skips.pop(), grid)
+        out = self.tail(features.add_(skips.pop()), grid)
         return shaped_like(x, out + signal if self.residual else out)
 
 

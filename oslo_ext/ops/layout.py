@@ -4,12 +4,16 @@ import torch
 from torch import Tensor
 
 from . import native
+from .recycling import recycled
 from .registry import FLOATING
 
 
 def empty_signal(like: Tensor, channels: int, npix: int) -> Tensor:
-    shape = (like.shape[0], channels, npix)
-    return like.new_empty_strided(shape, (channels * npix, 1, channels))
+    shape, strides = (like.shape[0], channels, npix), (channels * npix, 1, channels)
+    memory = recycled(like, shape)
+    if memory is None:
+        return like.new_empty_strided(shape, strides)
+    return like.new_empty(0).set_(memory, 0, shape, strides)
 
 
 def has_copy_kernels(x: Tensor) -> bool:
