@@ -1,4 +1,4 @@
-"""The jobs' plumbing, on a small untrained network. test_shipped_weights.py checks quality."""
+"""The jobs' plumbing, on a small untrained network. test_shipped_panorama.py checks quality."""
 
 import healpy
 import numpy as np

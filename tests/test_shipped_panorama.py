@@ -1,0 +1,60 @@
+"""What the shipped SphereDRUNet must do, on a generated scene."""
+
+import numpy as np
+import pytest
+import torch
+
+from oslo_ext import denoise_map, denoise_panorama
+from oslo_ext.cli.scenes import panorama_scene
+from oslo_ext.functional import equirectangular_to_healpix
+from oslo_ext.metrics import ws_psnr
+from oslo_ext.training.camera import photograph
+from oslo_ext.training.draws import Draws
+from oslo_ext.training.panorama_scores import with_white_noise
+
+
+@pytest.fixture(scope="module")
+def clean():
+    return panorama_scene(192)
+
+
+@pytest.mark.parametrize("grey", [False, True])
+def test_white_noise_is_removed_with_or_without_sigma(clean, grey):
+    clean = clean.mean(2) if grey else clean
+    noisy = with_white_noise(clean, 30, 0)
+    given, estimated = (ws_psnr(denoise_panorama(noisy, s), clean) for s in (30 / 255, None))
+    assert given > ws_psnr(noisy, clean) + 8
+    assert estimated > given - 0.2
+
+
+def test_camera_noise_is_removed(clean):
+    image = torch.from_numpy(clean).permute(2, 0, 1)
+    noisy = photograph(image, 0.05, Draws([0], image.device)).permute(1, 2, 0).numpy()
+    assert ws_psnr(denoise_panorama(noisy), clean) > ws_psnr(noisy, clean) + 3
+
+
+def test_a_clean_photo_is_not_harmed(clean):
+    assert ws_psnr(denoise_panorama(clean), clean) > 42
+
+
+@pytest.mark.parametrize("sigma", [None, 5, 50])
+def test_a_constant_stays_constant(sigma):
+    photo = np.full((64, 128, 3), (250, 128, 3), np.uint8)
+    np.testing.assert_allclose(denoise_panorama(photo, sigma), photo, atol=1, rtol=0)
+    np.testing.assert_allclose(denoise_map(np.full(3072, -70.0), sigma), -70, atol=1, rtol=0)
+
+
+def test_neither_pole_takes_the_colour_of_the_other():
+    photo = np.repeat(np.uint8([230, 20]), 64 * 256).reshape(128, 256)
+    result = denoise_panorama(photo, 20).astype(int)
+    assert abs(result - photo)[np.r_[:8, -8:0]].max() <= 1
+
+
+@pytest.mark.parametrize("dipole", [0, 1e4])
+def test_a_map_with_holes_is_denoised_up_to_their_edges(clean, dipole):
+    image = torch.from_numpy(clean.mean(2))[None]
+    sky = equirectangular_to_healpix(image, 64, "ring")[0].double().numpy()
+    sky += np.linspace(-dipole, dipole, len(sky)) / 20
+    rng = np.random.default_rng(0)
+    noisy = np.where(rng.random(len(sky)) < 0.01, np.nan, sky + rng.normal(0, 0.05, len(sky)))
+    assert np.nanstd(denoise_map(noisy, order="ring") - sky) < 0.05 * (1.1 if dipole else 0.6)
