@@ -35,7 +35,7 @@ GPU_TESTS = [
     if re.search(r"def test_\w+\([^)]*device|cuda\.is_available", path.read_text())
 ]
 SMALL_CONV_CASES = "(dtypes_and and 75) or fused_residual or (strides and nested and 3-2)"
-SMALL_OTHER_CASES = "against_the_reference or matches_the_reference or values_and_gradients"
+SMALL_OTHER_CASES = "against_the_reference or test_resample or values_and_gradients or windows_in"
 
 
 def checks(device: str) -> dict[str, list[str]]:

@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any
 
 import baselines
+import bilateral_speed
 import torch
 from timing import race
 from torch import Tensor
 
-from oslo_ext import Grid, SphereDRUNet, conv_kernel, functional
+from oslo_ext import Grid, SphereDRUNet, conv_kernel, denoise_panorama, functional
 from oslo_ext.ops.kernel_choice import cuda_kernels
 
 SHAPES = [(1024, 64), (512, 128), (256, 256), (128, 512)]
@@ -210,9 +211,36 @@ def training(bench: Bench) -> Iterator[Row]:
     yield bench.row(f"training step, 8 x {grid.npix} pixels", rivals, burst_ms=250)
 
 
+def bilateral(bench: Bench) -> Iterator[Row]:
+    for channels in 1, 3:
+        x = bilateral_speed.noisy_steps(
+            max(1920 // bench.shrink, 16), max(1080 // bench.shrink, 16), channels, bench.device
+        )
+        times = bilateral_speed.against_kornia(x, 9, compiled=True)
+        yield {"case": f"bilateral, float32, window 9, {tuple(x.shape[1:])}", "ms": times}
+
+
+def panorama(bench: Bench) -> Iterator[Row]:
+    width = 8192 // bench.shrink
+    photo = torch.randint(256, (width // 2, width, 3), dtype=torch.uint8).numpy()
+    job = partial(denoise_panorama, photo, 30, device=bench.device)
+    yield bench.row(f"denoise_panorama, 8 bits, {width} wide, host to host", {"ours": job})
+
+
 SECTIONS = {
     section.__name__: section
-    for section in (ceilings, forward, gradients, tf32, pipelines, hierarchy, network, training)
+    for section in (
+        ceilings,
+        forward,
+        gradients,
+        tf32,
+        pipelines,
+        hierarchy,
+        network,
+        training,
+        bilateral,
+        panorama,
+    )
 }
 
 

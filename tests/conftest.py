@@ -18,7 +18,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow_to_emulate: left out of runs under the emulator")
     if path := config.getoption("--emulator"):
         spec = importlib.util.spec_from_file_location("emulated._C", path)
         native.module = importlib.util.module_from_spec(spec)
