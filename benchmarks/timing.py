@@ -25,8 +25,8 @@ def race(
 ) -> dict[str, float]:
     """Each rival's median wall time for a call, in ms, after a warm-up.
 
-    Rivals take turns, so that they meet the same clock speed and neighbours. A turn is as many calls
-    as fill about `burst_ms`, or one.
+    Rivals take turns, so that they meet the same clock speed and neighbours. A turn is as many
+    calls as fill about `burst_ms`, or one.
     """
     device = torch.device(device)
     calls = {}

@@ -27,7 +27,7 @@ def assert_matches(actual, expected, tolerance):
 
 
 def assert_matches_with_gradients(function, reference, inputs, device, tolerance):
-    """`function` on `device` against `reference` in float64, and likewise every input's gradient."""
+    """`function` on `device` against `reference` in float64, and likewise each gradient."""
     ours = [tensor.detach().to(device).requires_grad_() for tensor in inputs]
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
     actual, expected = function(*ours), reference(*exact)

@@ -85,7 +85,8 @@ def run_tests(module, *arguments, **options):
     environment = os.environ | {
         "LD_PRELOAD": " ".join(preloaded),
         # Fresh memory is NaN, so an output that no thread wrote cannot pass.
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:malloc_fill_byte=255:max_malloc_fill_size=1000000000",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:"
+        "malloc_fill_byte=255:max_malloc_fill_size=1000000000",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }

@@ -1,4 +1,4 @@
-"""The CUDA kernels' real source on the host, and proof that the emulator can tell right from wrong."""
+"""The CUDA kernels' real source on the host, and proof that the emulator can fail."""
 
 import importlib.util
 import platform
@@ -65,7 +65,8 @@ def test_the_emulator_catches_planted_faults(module, tmp_path_factory):
 
     def is_caught(name):
         *edit, kernel = MUTANTS[name]
-        case = f"tests/test_conv.py::test_dtypes_and_channel_counts[emulated-{kernel}-64-64-torch.bfloat16]"
+        test = "tests/test_conv.py::test_dtypes_and_channel_counts"
+        case = f"{test}[emulated-{kernel}-64-64-torch.bfloat16]"
         run = emulation.run_tests(
             emulation.build_mutant(folders[name], *edit), case, capture_output=True, text=True
         )

@@ -1,6 +1,4 @@
 // Pooling and pixel-shuffle on the CPU: threads share the parents, and vectors span the channels.
-// This is `exchange` of common/hierarchy.h in vectors, which compilers do not make of it
-// themselves.
 #include "common/hierarchy.h"
 
 #include <array>

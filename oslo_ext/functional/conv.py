@@ -135,7 +135,7 @@ def sphere_conv_transpose2d(
 def sphere_subpixel_conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, grid: Grid | None = None
 ) -> Tensor:
-    """`sphere_conv2d` and then `sphere_pixel_shuffle` onto `grid`; one kernel if there is no bias."""
+    """`sphere_conv2d` and then `sphere_pixel_shuffle` onto `grid`; one kernel without a bias."""
     stencil = stencil_name(_kernel_size(weight), 1)
     coarse, fine = upsampling_grids(batched(x), grid)
     if bias is not None or weight.shape[0] % 4:

@@ -34,8 +34,8 @@ def grid_of(x: Tensor, grid: Grid | None) -> Grid:
         raise TypeError(f"grid must be an oslo_ext.Grid, not {type(grid).__name__}")
     if x.shape[-1] != grid.npix:
         raise ValueError(
-            f"the signal has {x.shape[-1]} pixels on its last dimension, but {grid} has {grid.npix}: "
-            "pass the grid that it lies on (after pooling or a stride, grid.coarser())"
+            f"the signal has {x.shape[-1]} pixels on its last dimension, but {grid} has "
+            f"{grid.npix}: pass the grid that it lies on (after pooling or a stride, grid.coarser())"
         )
     return grid
 

@@ -22,7 +22,7 @@ class Grid:
 
     Args:
         nside: pixels along the side of each of the twelve faces.
-        order: "nested" (nside a power of two), "ring" or "xy", that is (face * nside + y) * nside + x.
+        order: "nested" (nside a power of two), "ring", or "xy" (row by row in each face).
         pixels: the numbers of the pixels that the data has, in the data's order. None is all.
     """
 
@@ -72,8 +72,9 @@ class Grid:
         nside = round(math.sqrt(npix / 12))
         if npix == 0 or 12 * nside * nside != npix:
             raise ValueError(
-                f"{npix} pixels are not a whole HEALPix sphere, which has 12 * nside**2. Signals are "
-                "(batch, channels, pixels); for part of the sky pass grid=Grid(nside, pixels=...)"
+                f"{npix} pixels are not a whole HEALPix sphere, which has 12 * nside**2. "
+                "Signals are (batch, channels, pixels); for part of the sky pass "
+                "grid=Grid(nside, pixels=...)"
             )
         return cls(nside, order)
 

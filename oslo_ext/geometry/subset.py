@@ -3,6 +3,7 @@
 import hashlib
 import weakref
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ _BLOCK = 32
 class Subset:
     """Equal sets share one object, which ops find by its `key` while any Grid holds it."""
 
-    alive: "weakref.WeakValueDictionary[str, Subset]" = weakref.WeakValueDictionary()
+    alive: ClassVar["weakref.WeakValueDictionary[str, Subset]"] = weakref.WeakValueDictionary()
 
     def __init__(self, key: str, nside: int, order: str, pixels: Tensor) -> None:
         self.key, self.nside, self.order, self.pixels = key, nside, order, pixels

@@ -124,7 +124,7 @@ class SphereConv2d(_SphereConv):
 
 
 class SphereConvTranspose2d(_SphereConv):
-    """The adjoint of SphereConv2d, with nn.ConvTranspose2d's state dict. Its grid is the result's."""
+    """The adjoint of SphereConv2d, as nn.ConvTranspose2d is. Its grid is the result's."""
 
     def __init__(
         self,

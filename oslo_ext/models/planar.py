@@ -30,7 +30,7 @@ def load_denoiser(source: str | os.PathLike[str]) -> SphereDRUNet:
             tensors = torch.load(path, map_location="cpu", weights_only=True)
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise ValueError(
-            f"{path} is not a whole weight file: expected safetensors, or a .pth file of tensors alone"
+            f"{path} is not a whole weight file: expected safetensors, or a .pth of tensors alone"
         ) from error
     if not isinstance(tensors, dict):
         raise ValueError(f"{path} holds no state dict")

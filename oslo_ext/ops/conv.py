@@ -1,8 +1,8 @@
 """The convolution, its adjoint and its weight gradient.
 
 The three are each other's derivatives, so derivatives of any order exist. A weight is
-(out_channels, in_channels, *stencil.window). `source` and `target` are the keys of the grids that the stencil
-leads from and to; the adjoint runs from `target` to `source`.
+(out_channels, in_channels, *stencil.window). `source` and `target` are the keys of the grids that
+the stencil leads from and to; the adjoint runs from `target` to `source`.
 """
 
 from typing import Any

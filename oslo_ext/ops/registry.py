@@ -51,7 +51,7 @@ class Op(torch.autograd.Function):
 
 
 def attach_derivative(name: str, op: type[Op]) -> None:
-    """Makes torch.ops.oslo_ext.<name> itself differentiable, for exported programs, which call it."""
+    """Makes torch.ops.oslo_ext.<name> itself differentiable, as exported programs call it."""
     overload = getattr(torch.ops.oslo_ext, name).default
 
     def differentiable(*args: Any) -> Any:
