@@ -62,9 +62,9 @@ OSLO_INLINE void max_lanes(const Family<T>& family, int channel, int count) {
   for (int j = 0; j < 4; ++j) {
     const Vector<T> guide = load(family.guides[j] + channel, count);
     const Vector<T> value = kUp ? splat<A>(j) : load(family.children[j] + channel, count);
-    const auto wins = (guide != guide) | (guide > largest);
-    taken = j == 0 ? value : wins ? value : taken;
-    largest = j == 0 ? guide : wins ? guide : largest;
+    if (j == 0) taken = value, largest = guide;
+    taken = guide != guide ? value : guide > largest ? value : taken;
+    largest = guide != guide ? guide : guide > largest ? guide : largest;
   }
   if (!kUp) return store(family.parent + channel, taken, count);
   const Vector<T> value = load(family.parent + channel, count);
