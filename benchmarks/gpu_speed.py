@@ -67,6 +67,13 @@ def with_kernel(name: str, work: Callable[[], object]) -> object:
         return work()
 
 
+def as_graph(work: Callable[[], object]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
 def ceilings(bench: Bench) -> Iterator[Row]:
     size = 8192 // bench.shrink
     a, b = torch.randn(2, size, size, device=bench.device, dtype=bench.dtype)
@@ -187,15 +194,17 @@ def training(bench: Bench) -> Iterator[Row]:
     grid = Grid.patch(1024, max(256 // bench.shrink, 8), 0)
     noisy, clean = bench.signal(4, grid, 8).float(), bench.signal(3, grid, 8).float()
 
+    on_gpu = bench.device.type == "cuda"
+
     def step_of(way: baselines.Gather | baselines.Planar | None) -> Callable[[], None]:
         model = SphereDRUNet().to(bench.device)
         if isinstance(way, baselines.Planar):
             model.to(memory_format=torch.channels_last)
-        optimizer = torch.optim.Adam(model.parameters(), 5e-5, fused=True)
+        optimizer = torch.optim.Adam(model.parameters(), 5e-5, fused=True, capturable=on_gpu)
         x, target = (way.load(noisy), way.load(clean)) if way else (noisy, clean)
 
         def step() -> None:
-            with torch.autocast(bench.device.type, bench.dtype):
+            with torch.autocast(bench.device.type, bench.dtype, cache_enabled=False):
                 out = baselines.drunet(way, model, x) if way else model(x[:, :3], x[:, 3:], grid)
             (out - target).abs().mean().backward()
             optimizer.step()
@@ -209,6 +218,9 @@ def training(bench: Bench) -> Iterator[Row]:
         "gather": step_of(baselines.Gather(grid, bench.device, 4)),
     }
     yield bench.row(f"training step, 8 x {grid.npix} pixels", rivals, burst_ms=250)
+    if on_gpu:
+        graphs = {name: as_graph(step) for name, step in rivals.items()}
+        yield bench.row("the same step as a CUDA graph", graphs, burst_ms=250)
 
 
 def bilateral(bench: Bench) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from oslo_ext.geometry.faces import locate, pixel_numbers
 
 COLOURS = plt.get_cmap("Set3")
 figure = plt.figure(figsize=(13, 6.4))
-healpy.mollview(np.arange(12), title="Faces", cmap=COLOURS, cbar=False, sub=(2, 2, 1), flip="geo")
+healpy.mollview(np.arange(12), title="", cmap=COLOURS, cbar=False, sub=(2, 2, 1), flip="geo")
 for face in range(12):
     theta, phi = healpy.pix2ang(1, face)
     healpy.projtext(theta, phi - 0.15 * (face == 6), str(face), ha="center", va="center", size=13)

@@ -35,7 +35,7 @@ def grid_of(x: Tensor, grid: Grid | None) -> Grid:
     if x.shape[-1] != grid.npix:
         raise ValueError(
             f"the signal has {x.shape[-1]} pixels on its last dimension, but {grid} has "
-            f"{grid.npix}: pass the grid that it lies on (after pooling or a stride, grid.coarser())"
+            f"{grid.npix}: pass the grid that it lies on (after pooling, grid.coarser())"
         )
     return grid
 
