@@ -1,6 +1,6 @@
 """Trains the paper's four pairings, with and without the bilateral step, and the shipped weights.
 
-    python benchmarks/depth_pairings.py TRAINING_MAPS -o FOLDER --seconds 165
+    python benchmarks/depth_pairings.py TRAINING_MAPS -o FOLDER --seconds 150
 
 All eight train on the same batches. The two 5+5 networks then train on, and are the ones that ship.
 Score any of the files with `oslo-ext evaluate depth TEST_MAPS --weights FILE`.
@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("maps", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=165)
+    parser.add_argument("--seconds", type=float, default=150)
     parser.add_argument("--learning-rate", type=float, default=depth.RECIPE.learning_rate)
     parser.add_argument("--batch-size", type=int, default=depth.BATCH_SIZE)
     parser.add_argument("--device")

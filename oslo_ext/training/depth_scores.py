@@ -14,7 +14,7 @@ from .depth_scenes import Dice, generated_scenes
 
 Filter = Callable[[np.ndarray], np.ndarray]
 
-_TUNING_SIZE = 256
+_TUNING_SIZE = 384
 
 
 def with_noise(clean: np.ndarray, sigma: float, seed: int) -> np.ndarray:
@@ -48,9 +48,8 @@ def tuned_filters(tuning: list[np.ndarray], sigma: float) -> dict[str, partial[n
     """Each classical filter, with the settings that do best on these clean maps."""
     noisy = [with_noise(clean, sigma, seed) for seed, clean in enumerate(tuning)]
 
-    def error(candidate: Filter) -> float:
-        pairs = zip(noisy, tuning, strict=True)
-        return sum(float(np.mean(np.square(candidate(one) - clean))) for one, clean in pairs)
+    def score(candidate: Filter) -> float:
+        return sum(psnr(candidate(one), clean) for one, clean in zip(noisy, tuning, strict=True))
 
     widths, sizes = (0.5, 0.75, 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5), range(3, 23, 2)
     pairs = product((1, 1.5, 2, 2.5, 3, 4, 5), (1.5, 2, 2.5, 3, 4, 6))
@@ -60,19 +59,22 @@ def tuned_filters(tuning: list[np.ndarray], sigma: float) -> dict[str, partial[n
         "mean": [partial(_mean, size=size) for size in sizes],
         "bilateral": [partial(_bilateral, sigma_space=s, sigma_range=r * sigma) for s, r in pairs],
     }
-    return {name: min(choices, key=error) for name, choices in candidates.items()}
+    return {name: max(choices, key=score) for name, choices in candidates.items()}
 
 
 def tuning_crops(maps: Iterable[np.ndarray], width: int) -> list[np.ndarray]:
-    """The middle of each map, resized to `width` to have edges as dense as the scored maps'."""
-    crops = []
+    """A crop from anywhere in each map, resized to `width` so that edges are as dense as in the
+    maps to be scored."""
+    crops, random = [], np.random.default_rng(0)
     for depth in maps:
         size = (width, max(round(len(depth) * width / depth.shape[1]), 1))
-        crops.append(middle(cv2.resize(depth, size, interpolation=cv2.INTER_NEAREST), _TUNING_SIZE))
+        resized = cv2.resize(depth, size, interpolation=cv2.INTER_NEAREST)
+        top, left = (random.integers(max(n - _TUNING_SIZE, 0) + 1) for n in resized.shape)
+        crops.append(resized[top : top + _TUNING_SIZE, left : left + _TUNING_SIZE].copy())
     return crops
 
 
-def generated_crops(count: int = 24) -> list[np.ndarray]:
+def generated_crops(count: int = 12) -> list[np.ndarray]:
     """Tuning maps for when there are no real ones."""
     scenes = generated_scenes(Dice(torch.Generator().manual_seed(0), count), _TUNING_SIZE).numpy()
     return [64 + 128 * (one - one.min()) / (np.ptp(one) or 1) for one in scenes]
