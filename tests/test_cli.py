@@ -1,0 +1,294 @@
+"""The commands, end to end. Tests of file handling use --sigma 0, and so need no network."""
+
+import errno
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import healpy
+import numpy as np
+import pytest
+from PIL import Image
+from samples import exif, gpano, load, random_pixels, save, save_tagged
+
+import oslo_ext
+from oslo_ext.cli import main
+from oslo_ext.cli.scenes import depth_scene, panorama_scene
+from oslo_ext.files.linear_light import compressed, in_compressed_range, typical_light
+from oslo_ext.models.drunet import SphereDRUNet
+
+PHOTO = random_pixels((8, 16, 3))
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(oslo_ext.__file__).parents[1])}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder. A failure must print one line that matches `error`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, *more, error=None):
+        try:
+            status = main([*command.split(), *more])
+        except SystemExit as stop:
+            status = stop.code
+        printed = capsys.readouterr()
+        assert bool(status) == bool(error), printed.err
+        if error:
+            assert re.search(f"^oslo-ext: error: .*{error}.*\n\\Z", printed.err, re.MULTILINE)
+            assert all(line.startswith("oslo-ext: ") for line in printed.err.splitlines())
+        return printed
+
+    return run
+
+
+def files(folder="."):
+    return sorted(p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file())
+
+
+def noisy_scene(height=64, sigma=20):
+    clean = 255 * panorama_scene(height)
+    noise = np.random.default_rng(0).normal(0, sigma, clean.shape)
+    return clean, np.rint(clean + noise).clip(0, 255).astype(np.uint8)
+
+
+def rms(first, second):
+    return np.sqrt(np.mean(np.subtract(first, second, dtype=float) ** 2))
+
+
+def test_help_needs_no_torch():
+    script = """if True:
+        import contextlib, sys
+        from oslo_ext.cli import main
+        commands = ["", "denoise", "depth", "demo", "info"]
+        commands += [f"{a} {b}" for a in ("train", "evaluate") for b in ("panorama", "depth")]
+        for command in commands:
+            with contextlib.suppress(SystemExit):
+                sys.exit(main([*command.split(), "--help"]))
+        assert "torch" not in sys.modules
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True, encoding="utf-8"
+    )
+    assert (done.returncode, done.stderr, done.stdout.count("usage: oslo-ext")) == (0, "", 9)
+
+
+def test_version_and_info(run):
+    assert run("--version").out == f"oslo-ext {oslo_ext.__version__}\n"
+    assert re.search(r"CPU kernels +(avx512|avx2|portable)", run("info").out)
+
+
+@pytest.mark.parametrize(
+    "arguments, error",
+    [
+        ("in.png", "required: -o"),
+        ("in.png -o out.png --sigma -1", "0 or more"),
+        ("in.png -o out.png --sigma nan", "0 or more"),
+        ("in.png -o out.png --sigma 2570", "255 is white"),
+        ("in.png -o out.png --fov 360x120+60", "not a part of the sphere"),
+        ("in.png -o out.png --device abacus", "not a device"),
+        ("in.png -o out.png --weights none.safetensors", "none.safetensors"),
+        ("none.png -o out.png", "none.png: No such file"),
+        ("in.png -o out.gif", "one of the extensions"),
+        ("in.png -o none/out.png", "does not exist"),
+        ("in.png -o square.png/out.png", "is a file"),
+        ("in.png -o in.png", "--overwrite"),
+        ("in.png -o out.png --preview out.png", "both the result and its preview"),
+        ("in.png -o out.png --preview in.png --overwrite", "one of the inputs"),
+        ("in.png -o out.png --preview look.exr", "a preview is written as"),
+        ("in.png square.png -o out.png", "need a folder"),
+        ("square.png -o out.png", "not 2:1.*--fov"),
+    ],
+)
+def test_refusals_are_one_line_and_write_nothing(run, arguments, error):
+    save(Path("in.png"), PHOTO)
+    save(Path("square.png"), PHOTO[:, :8])
+    assert run(f"denoise {arguments}", error=error).err.count("\n") == 1
+    assert files() == ["in.png", "square.png"]
+
+
+@pytest.mark.parametrize(
+    "name, dtype",
+    [("a.png", "uint16"), ("a.webp", "uint8"), ("a.tif", "float32"), ("a.hdr", "float32")],
+)
+def test_sigma_zero_changes_nothing(run, name, dtype):
+    pixels = random_pixels((8, 16, 3), dtype)
+    source = save(Path(name), pixels**9 * 5000 if dtype == "float32" else pixels)
+    assert run(f"denoise {name} -o out/ --sigma 0 --quiet") == ("", "")
+    np.testing.assert_array_equal(load(Path("out", name)), load(source), strict=True)
+
+
+def test_a_folder_goes_on_past_a_bad_file_and_resumes(run, monkeypatch):
+    loads, pretrained = [], SphereDRUNet.pretrained
+    monkeypatch.setattr(SphereDRUNet, "pretrained", lambda: loads.append(1) or pretrained())
+    good = ["a.png", "day 2/a.png", "Åre 雪.PNG"]
+    for index, name in enumerate(good):
+        save(Path("in", name), PHOTO // (index + 1))
+    for name in ("b.jpg", "notes.txt", "._a.png"):
+        Path("in", name).write_text("text")
+
+    printed = run(
+        "denoise in -o in/out --sigma 0", error="3 written, 0 skipped, 1 failed: in/b.jpg"
+    )
+    assert "notes.txt" in printed.err
+    assert (files("in/out"), len(loads)) == (good, 1)
+    for name in good:
+        np.testing.assert_array_equal(load(Path("in/out", name)), load(Path("in", name)))
+
+    save(Path("in/b.jpg"), PHOTO)
+    Path("in/out/a.png").write_text("mine")
+    assert "1 written, 3 skipped" in run("denoise in -o in/out --sigma 0 --skip-existing").out
+    run("denoise in -o in/out --sigma 0", error="4 failed")
+    assert Path("in/out/a.png").read_text() == "mine"
+    assert "4 written" in run("denoise in -o in/out --sigma 0 --overwrite").out
+    np.testing.assert_array_equal(load(Path("in/out/a.png")), PHOTO)
+
+
+def test_two_inputs_never_land_on_one_output(run):
+    for name in ("one/a.png", "two/a.png"):
+        save(Path(name), PHOTO)
+    run("denoise one two -o out --overwrite", error="would both be written to out/a.png")
+    assert files() == ["one/a.png", "two/a.png"]
+
+
+def test_a_full_disk_leaves_the_old_file(run, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = save(Path("in.png"), PHOTO).read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    run("denoise in.png -o in.png --sigma 0 --overwrite", error="in.png: No space left")
+    assert (files(), Path("in.png").read_bytes()) == (["in.png"], before)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_only_whole_files(run, monkeypatch, stop):
+    for name in "abcdef":
+        save(Path("in", f"{name}.png"), PHOTO)
+    stops = [stop]
+    monkeypatch.setattr(os, "fsync", lambda _: stops and os.kill(os.getpid(), stops.pop()))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    try:
+        run("denoise in -o out --sigma 0", error="interrupted")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert files("out") in (["a.png"], ["a.png", "b.png"])
+    for name in files("out"):
+        np.testing.assert_array_equal(load(Path("out", name)), PHOTO)
+
+
+def test_torchrun_splits_a_folder_and_one_failure_stops_no_rank(tmp_path):
+    for name in "bcde":
+        save(tmp_path / "in" / f"{name}.png", PHOTO)
+    (tmp_path / "in" / "a.png").write_text("text")
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    done = subprocess.run(
+        [sys.executable, *f"{launch} -m oslo_ext denoise in -o out --sigma 0".split()],
+        cwd=tmp_path,
+        env=ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert done.stderr.count("4 written, 0 skipped, 1 failed") == 1
+    assert done.stdout.count("->") == 4
+    assert files(tmp_path / "out") == [f"{name}.png" for name in "bcde"]
+
+
+def test_sigma_means_the_same_at_any_bit_depth_and_alpha_is_untouched(run):
+    clean, noisy = noisy_scene()
+    alpha = random_pixels(noisy.shape[:2], "uint16")
+    save(Path("in/8.png"), noisy)
+    save(Path("in/16.png"), np.dstack([noisy * np.uint16(257), alpha]))
+    run("denoise in -o out --sigma 20 --preview")
+    shallow, deep = load(Path("out/8.png")), load(Path("out/16.png"))
+    assert rms(shallow, clean) < 0.8 * rms(noisy, clean)
+    assert np.abs(deep[..., :3] / 257 - shallow).max() < 1
+    np.testing.assert_array_equal(deep[..., 3], alpha)
+    assert load(Path("out/8.png.preview.png")).shape[1] > 1600
+
+
+def test_orientation_and_gpano_place_the_photo(run):
+    strip = noisy_scene()[1][16:40, :96]
+    save(Path("plain.png"), strip)
+    tags = {"exif": exif(6), "xmp": gpano(960, 240, 1280, 160)}
+    save_tagged(Path("tagged.webp"), np.rot90(strip), lossless=True, **tags)
+    run("denoise plain.png -o a.png --sigma 20 --fov 270x67.5+11.25")
+    run("denoise tagged.webp -o b.webp --sigma 20")
+    assert rms(load(Path("a.png")), strip) > 5
+    np.testing.assert_array_equal(Image.open("b.webp"), np.rot90(load(Path("a.png"))))
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (3, 5, 3), (17, 35)])
+def test_odd_and_tiny_photos(run, shape):
+    save(Path("in.png"), np.full(shape, 90, np.uint8))
+    run("denoise in.png -o out.png --preview")
+    np.testing.assert_allclose(load(Path("out.png")), np.full(shape, 90), atol=1)
+
+
+def test_hdr_is_denoised_at_any_exposure_and_keeps_its_sun(run):
+    clean, noisy = ((image / 255).astype(np.float32) ** 2.2 for image in noisy_scene(128))
+    noisy[10:12, 30:32] = 50_000
+    for name, exposure in (("a", 1), ("b", 1024)):
+        save(Path(f"in/{name}.pfm"), noisy * exposure)
+    run("denoise in -o out --sigma 16 --preview")
+    denoised = load(Path("out/a.pfm"))
+    np.testing.assert_allclose(denoised[10:12, 30:32], 50_000, rtol=0.01)
+    np.testing.assert_allclose(load(Path("out/b.pfm")), 1024 * denoised, rtol=1e-4)
+    assert rms(denoised[14:], clean[14:]) < 0.9 * rms(noisy[14:], clean[14:])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_compression_of_light_is_undone(dtype):
+    light = np.array([[0, -0.01, 1e-4, 0.3, 0.5, 2, 65504, np.inf, np.nan]], dtype)
+    np.testing.assert_array_equal(in_compressed_range(light, np.copy), light, strict=True)
+    brighter = compressed(1.5 * light.astype(float), typical_light(light))
+    expected = [[0, -0.015, 1.5e-4, 0.45, 0.75, 3, 65504, np.inf, np.nan]]
+    np.testing.assert_allclose(in_compressed_range(light, lambda _: brighter), expected, rtol=2e-3)
+
+
+def test_one_sky_as_ring_and_as_nested(run):
+    x, _, z = healpy.pix2vec(32, np.arange(12 * 32**2))
+    clean = 1e-4 * np.array([np.sin(3 * x) - 5, np.cos(4 * z)])
+    noisy = (clean + np.random.default_rng(0).normal(0, 1e-5, clean.shape)).astype(np.float32)
+    noisy[:, 6000:6040] = healpy.UNSEEN
+    Path("in").mkdir()
+    healpy.write_map("in/ring.fits", noisy, dtype=np.float32)
+    healpy.write_map("in/nest.fits.gz", healpy.reorder(noisy, r2n=True), True, np.float32)
+    run("denoise in -o out --preview")
+    ring, nested = (healpy.read_map(f"out/{name}", None) for name in ("ring.fits", "nest.fits.gz"))
+    np.testing.assert_allclose(ring, nested, rtol=0, atol=1e-9)
+    seen = noisy > -1
+    np.testing.assert_array_equal(ring > -1, seen)
+    assert rms(ring[seen], clean[seen]) < 0.6e-5
+
+
+def test_depth_keeps_type_units_and_holes(run):
+    clean = depth_scene(96, 128)
+    noise = np.random.default_rng(0).normal(0, 30, clean.shape)
+    noisy = np.where(clean > 0, clean + noise, 0).round().astype(np.uint16)
+    noisy[50, 60] = 0
+    save(Path("in.png"), noisy)
+    run("depth in.png -o out.png --sigma 30 --preview look.jpg")
+    denoised, known = load(Path("out.png")), noisy > 0
+    assert denoised.dtype == np.uint16
+    np.testing.assert_array_equal(denoised > 0, known)
+    assert rms(denoised[known], clean[known]) < 20
+    assert load(Path("look.jpg")).ndim == 3
+
+    run("depth in.png -o filled.tif --fill-holes")
+    assert abs(load(Path("filled.tif"))[50, 60] - clean[50, 60]) < 100
+    run("depth look.jpg -o wrong.png", error="colour picture")
+
+
+def test_the_demo_improves_both_scenes_and_replaces_nothing(run):
+    Path("oslo-ext-demo").mkdir()
+    printed = run("demo --width 256").out
+    scores = re.findall(r"([\d.]+) \w+ before, ([\d.]+) \w+ after", printed)
+    (noisy_db, denoised_db), (noisy_mm, denoised_mm) = np.array(scores, float)
+    assert denoised_db > noisy_db + 5
+    assert denoised_mm < noisy_mm / 2
+    assert files() == ["oslo-ext-demo-2/depth.png", "oslo-ext-demo-2/panorama.png"]
+    run("demo -o oslo-ext-demo-2", error="--overwrite")
