@@ -131,7 +131,7 @@ def near_features(nside: int) -> dict[str, np.ndarray]:
 
 def seams(photos: list[np.ndarray], denoise: Denoise, args: argparse.Namespace) -> None:
     """An eighth of a turn takes seams and corners, all but the poles, to the middle of faces."""
-    nside, turn = fitted_nside(SCORE_WIDTH), SCORE_WIDTH // 8
+    nside, turn = fitted_nside(SCORE_WIDTH * args.oversampling), SCORE_WIDTH // 8
     masks = near_features(nside)
     losses: dict[str, list[float]] = {name: [] for name in masks}
     for seed, clean in enumerate(photos):
@@ -159,6 +159,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--sigma", type=float, nargs="+", default=[10, 30, 50])
     parser.add_argument("--whole", action="store_true")
+    parser.add_argument("--oversampling", type=float, default=1)
     parser.add_argument("--device")
     parser.add_argument("--weights")
     args = parser.parse_args()
@@ -166,8 +167,9 @@ def main() -> None:
     photos = [read_panorama(path, SCORE_WIDTH) for path in list_photos(args.photos)]
     if any(photo.shape[:2] != (HEIGHT, SCORE_WIDTH) for photo in photos):
         raise SystemExit(f"the photos must be at least {SCORE_WIDTH} pixels wide")
+    options = {"model": model, "device": args.device, "oversampling": args.oversampling}
     for name in args.parts:
-        parts[name](photos, partial(denoise_panorama, model=model, device=args.device), args)
+        parts[name](photos, partial(denoise_panorama, **options), args)
 
 
 if __name__ == "__main__":

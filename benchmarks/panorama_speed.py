@@ -33,7 +33,7 @@ def measure(width: int, args: argparse.Namespace) -> tuple[list[float], float]:
     times = []
     for _ in range(1 + args.repeats):
         start = time.perf_counter()
-        denoise_panorama(photo, SIGMA, model=model, device=device)
+        denoise_panorama(photo, SIGMA, model=model, device=device, oversampling=args.oversampling)
         times.append(time.perf_counter() - start)
     return times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
@@ -42,6 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="+", default=[2048, 4096, 8192, 16384])
     parser.add_argument("--repeats", type=int, default=1, help="calls after the first")
+    parser.add_argument("--oversampling", type=float, default=1)
     parser.add_argument("--device")
     parser.add_argument("--weights")
     parser.add_argument("--cbm3d", action="store_true")

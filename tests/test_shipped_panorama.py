@@ -27,6 +27,12 @@ def test_white_noise_is_removed_with_or_without_sigma(clean, grey):
     assert estimated > given - 0.2
 
 
+def test_oversampling_keeps_more_of_a_sharp_photo(clean):
+    noisy = with_white_noise(clean, 10, 0)
+    low, high = (ws_psnr(denoise_panorama(noisy, oversampling=x), clean) for x in (0.85, 1.3))
+    assert high > low
+
+
 def test_camera_noise_is_removed(clean):
     image = torch.from_numpy(clean).permute(2, 0, 1)
     noisy = photograph(image, 0.05, Draws([0], image.device)).permute(1, 2, 0).numpy()

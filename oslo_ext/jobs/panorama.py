@@ -34,6 +34,7 @@ def denoise_panorama(
     device: str | torch.device | None = None,
     progress: bool = False,
     view: View | None = None,
+    oversampling: float = 1.0,
 ) -> np.ndarray:
     """The photo with less noise, in the same shape and dtype.
 
@@ -45,7 +46,11 @@ def denoise_panorama(
         model: by default the shipped one.
         device: by default a GPU, if there is one.
         view: what a partial panorama shows. By default the image is the whole sphere.
+        oversampling: from 0.85 to 1.3, a factor on the sphere's nside. More keeps a little more
+            of a very sharp photo's detail; time and memory grow with its square.
     """
+    if not 0.85 <= oversampling <= 1.3:
+        raise ValueError(f"oversampling must be from 0.85 to 1.3, not {oversampling}")
     _check_image(image)
     check_levels(sigma, strength)
     view = _working_view(view or View(), *image.shape[:2])
@@ -59,7 +64,9 @@ def denoise_panorama(
         level = float(photo_noise(photo)) if sigma is None else bounded(float(sigma) / unit)
         if level == 0:
             return image.copy()
-        result = download(_denoised(photo, level, strength, model, view, progress))
+        width = 360 / min(_pixel_angles(view, *image.shape[:2]))
+        nside = fitted_nside(width * oversampling, nside_step(model))
+        result = download(_denoised(photo, level, strength, model, view, nside, progress))
     result = result.reshape(image.shape)
     return normalised.restored(result) if normalised else result
 
@@ -120,11 +127,16 @@ def _working_view(view: View, height: int, width: int) -> View:
 
 
 def _denoised(
-    photo: Tensor, sigma: float, strength: float, model: SphereDRUNet, view: View, progress: bool
+    photo: Tensor,
+    sigma: float,
+    strength: float,
+    model: SphereDRUNet,
+    view: View,
+    nside: int,
+    progress: bool,
 ) -> Tensor:
     height, width, channels = photo.shape
     across, down = _pixel_angles(view, height, width)
-    nside = fitted_nside(360 / min(across, down), nside_step(model))
     noisy = photo_to_sphere(photo, nside, view, 4 if photo.is_cuda and channels == 3 else channels)
     area = math.radians(across) * math.radians(down)
     noise_map = resampled_noise(sigma, area, nside, photo.device)
