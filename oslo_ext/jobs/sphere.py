@@ -16,7 +16,6 @@ from .blocks import Block, cut
 from .noise_map import for_each_pixel
 
 _CPU_BYTES = 2 << 30  # for the network's features
-_CPU_BLOCK_PIXELS = 1088**2  # larger blocks save little on margins, and their plans cost memory
 _MAX_PIXELS = 52_000_000  # whose plans still fit their cache
 _PARTIAL_PIXELS = 384**2  # small blocks follow the outline of a partial view
 _LIVE_FEATURES = 6  # maps of the finest scale that exist at once, with the coarser ones
@@ -68,6 +67,11 @@ def _pixels_at_once(model: SphereDRUNet, device: torch.device) -> int:
     return min(2 ** int(math.log2(max(free / (2 * features + 128), 1))), _MAX_PIXELS)
 
 
+def _cpu_block(nside: int) -> int:
+    """Larger blocks save little on margins, and cost memory that a huge sphere needs."""
+    return (1088 if nside < 3000 else 800) ** 2
+
+
 @recycled_signals()
 def denoise_sphere(
     model: SphereDRUNet,
@@ -102,9 +106,8 @@ def denoise_sphere(
     if wanted is not None and nside**2 > _PARTIAL_PIXELS / 4:
         blocks = list(filter(wanted, cut(nside, step, min(max_pixels, _PARTIAL_PIXELS))))
     elif len(noisy) > max_pixels or nside % step:
-        blocks = cut(
-            nside, step, max_pixels if noisy.is_cuda else min(max_pixels, _CPU_BLOCK_PIXELS)
-        )
+        limit = max_pixels if noisy.is_cuda else min(max_pixels, _cpu_block(nside))
+        blocks = cut(nside, step, limit)
     else:
         with bar(total=1):
             return denoised(noisy, for_each_pixel(noise_map), whole)
@@ -142,7 +145,6 @@ def _change(model: SphereDRUNet, values: Tensor, levels: Tensor, grid: Grid) -> 
     # Where nothing varies there is no noise, so flat and clamped stretches stay as they are.
     runs = values.unflatten(0, (-1, math.gcd(len(values), _RUN)))
     steps = (runs[:, 1:] - runs[:, :-1]).abs_().amax((1, 2), keepdim=True)
-    limit = (
-        torch.minimum(levels.view(len(runs), -1, 1), steps * scale).view(-1, 1) * _LARGEST_CHANGE
-    )
+    limit = torch.minimum(levels.view(len(runs), -1, 1), steps * scale).view(-1, 1)
+    limit *= _LARGEST_CHANGE
     return change.mul_(scale).clamp_(-limit, limit)
