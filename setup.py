@@ -45,17 +45,25 @@ def find_nvcc() -> str | None:
     return nvcc
 
 
-def visible_gpus() -> str:
+def visible_gpus(nvcc: str) -> str:
+    """Those from sm_75 on. One that is newer than nvcc gets PTX, which its driver compiles."""
     if not shutil.which("nvidia-smi"):
         return ""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True)
-    return answer.stdout.strip() if answer.returncode == 0 else ""
+    found = re.findall(
+        r"^(\d+)\.(\d)$", subprocess.run(query, capture_output=True, text=True).stdout, re.M
+    )
+    known = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True).split()
+    return ";".join(
+        f"{major}.{minor}" if f"compute_{major}{minor}" in known else "8.0+PTX"
+        for major, minor in found
+        if int(major + minor) >= 75
+    )
 
 
-def cuda_architectures() -> dict[int, bool]:
+def cuda_architectures(nvcc: str) -> dict[int, bool]:
     """Each compute capability to build, such as 80, and whether its PTX is embedded too."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or visible_gpus() or DEFAULT_ARCHITECTURES
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or visible_gpus(nvcc) or DEFAULT_ARCHITECTURES
     architectures: dict[int, bool] = {}
     for entry in re.findall(r"[^;,\s]+", listed):
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
@@ -81,7 +89,7 @@ def compile_commands(nvcc: str | None) -> tuple[dict[str, tuple[Path, str]], str
             command = f"{cxx} -fno-math-errno {flags} -DOSLO_ISA={name}"
             objects[f"{source.stem}.{name}.o"] = (source, command)
     if nvcc:
-        architectures = cuda_architectures()
+        architectures = cuda_architectures(nvcc)
         hopper = 90 in architectures
         cuda = f"{shlex.quote(nvcc)} {shared} -Xcompiler={host.replace(' ', ',')}"
         cuda += f" --expt-relaxed-constexpr -DOSLO_WITH_HOPPER={int(hopper)}"

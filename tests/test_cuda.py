@@ -112,3 +112,15 @@ def test_past_two_to_the_31_elements(kernel):
 def test_mixed_devices_are_refused():
     with pytest.raises(RuntimeError, match=r"cuda.*cpu.*\.to\(\)"):
         sphere_conv2d(torch.randn(1, 2, 12, device="cuda"), torch.randn(2, 2, 3, 3))
+
+
+@needs_gpu
+def test_reduce_overhead_mode_from_a_cold_plan_cache():
+    model = SphereDRUNet(widths=(8, 16), blocks=1).cuda()
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    clear_plan_cache()
+    for x in torch.randn(4, 2, 3, 768, device="cuda"):
+        torch.compiler.cudagraph_mark_step_begin()
+        actual = [result.clone() for result in loss_and_gradients(compiled, x)]
+        for one, other in zip(actual, loss_and_gradients(model, x), strict=True):
+            assert_matches(one, other, 0.05)

@@ -150,3 +150,24 @@ def test_bad_weight_files_are_refused(tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             load_denoiser(tmp_path / name)
+
+
+def test_fused_stages_have_the_derivatives_of_their_layers():
+    model = SphereDRUNet(widths=(3, 4), blocks=2).double()
+    model.body[0].first.weight.requires_grad_(False)
+    x = torch.randn(2, 3, 48, dtype=torch.float64, requires_grad=True)
+    trained = [x, *(parameter for parameter in model.parameters() if parameter.requires_grad)]
+
+    def derivatives():
+        first = torch.autograd.grad(model(x, 0.1).sin().sum(), trained, create_graph=True)
+        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), trained)
+        each = torch.func.vmap(torch.func.grad(lambda x: model(x, 0.1).sin().sum()))(x)
+        return *first, *second, each
+
+    fused, called = derivatives(), []
+    for name, layer in model.named_modules():
+        if name.endswith("second"):
+            layer.register_forward_hook(lambda *_: called.append(1))
+    for one, other in zip(fused, derivatives(), strict=True):
+        assert_matches(one, other, 1e-12)
+    assert len(called) == 2 * 6

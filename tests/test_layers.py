@@ -122,3 +122,9 @@ def test_patches_split_join_and_share_one_grid():
     assert torch.equal(patches[48 + 7], x[1, :, Grid.patch(8, 4, 7).pixels])
     assert torch.equal(oslo_ext.join_patches(patches, 8), x)
     assert_matches(layer(patches, Grid.patch(8, 4, 0)), layer(patches, Grid.patch(8, 4, 15)), 1e-6)
+
+
+@pytest.mark.parametrize(("outs", "ins"), [(0, 3), (3, 0)])
+def test_a_weight_without_channels_is_refused(outs, ins):
+    with pytest.raises(ValueError, match="no channels"):
+        sphere_conv2d(torch.zeros(1, ins, 12), torch.zeros(outs, ins, 3, 3))

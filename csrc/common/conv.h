@@ -157,6 +157,7 @@ inline ConvArgs conv_args(Tensor x, Tensor weight, bool transposed, std::optiona
   step.out = rows_of(out, x.dtype);
   step.weight = weight_of(weight, transposed, step.x, step.out, x.dtype);
   step.relu = relu;
+  require(step.weight.in_channels > 0, "a convolution needs an input channel");
   require(step.weight.out_channels == step.out.channels, "the weight does not match the output");
   require(!passes.empty() && (!relu || passes.size() == 1), "ReLU needs a plan of one pass");
   if (bias) {

@@ -60,7 +60,9 @@ def _convolve(
     signal = batched(x)
     residual = None if residual is None else batched(residual)
     inputs, outputs = weight.shape[int(not adjoint)], weight.shape[int(adjoint)]
-    if signal.shape[1] != inputs or inputs == 0:
+    if inputs == 0 or outputs == 0:
+        raise ValueError(f"the weight {tuple(weight.shape)} has no channels")
+    if signal.shape[1] != inputs:
         raise ValueError(
             f"the weight expects {inputs} channels, but the signal {tuple(x.shape)} has "
             f"{signal.shape[1]}. Signals are (batch, channels, pixels): for (B, N, C) pass x.mT"

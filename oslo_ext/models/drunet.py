@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from ..functional.signals import batched, grid_of, shaped_like
 from ..geometry.grid import Grid
 from ..layers.conv import SphereConv2d, SphereConvTranspose2d, SphereSubpixelConv2d
+from ..ops.registry import run
+from ..ops.residual import ResidualBlocks
 from .planar_names import spherical_form
 from .stored import StoredModel
 
@@ -29,9 +31,29 @@ class Stage(nn.ModuleList):
         super().__init__(ResidualBlock(width) for _ in range(blocks))
 
     def forward(self, x: Tensor, grid: Grid) -> Tensor:
+        if x.requires_grad and not torch.compiler.is_compiling() and self._is_plain():
+            weights = [layer.weight for block in self for layer in block.children()]
+            if weights and all(weight.dtype in (x.dtype, torch.float32) for weight in weights):
+                return run(ResidualBlocks, grid.key, x, *weights)[-1]
         for block in self:
             x = block(x, grid)
         return x
+
+    def _is_plain(self) -> bool:
+        """Whether the modules may go uncalled: none is hooked, wrapped or replaced."""
+
+        def is_plain(module: Any, kind: type) -> bool:
+            forward = module._forward_hooks or module._forward_pre_hooks
+            backward = module._backward_hooks or module._backward_pre_hooks
+            biased = type(module) is SphereConv2d and module.bias is not None
+            return type(module) is kind and not (forward or backward or biased)
+
+        return not nn.modules.module._has_any_global_hook() and all(
+            is_plain(block, ResidualBlock)
+            and is_plain(block.first, SphereConv2d)
+            and is_plain(block.second, SphereConv2d)
+            for block in self
+        )
 
 
 class SphereDRUNet(StoredModel):
@@ -111,11 +133,12 @@ class SphereDRUNet(StoredModel):
         for encoder, down in zip(self.encoders, self.downs, strict=True):
             skips.append(down(encoder(skips[-1], grids[-1]), grids[-1]))
             grids.append(grids[-1].coarser())
+        add = torch.add if torch.is_grad_enabled() else Tensor.add_
         features = self.body(skips[-1], grids.pop())
         for up, decoder in zip(self.ups[::-1], self.decoders[::-1], strict=True):
-            features = up(features.add_(skips.pop()), grids[-1])
+            features = up(add(features, skips.pop()), grids[-1])
             features = decoder(features, grids.pop())
-        out = self.tail(features.add_(skips.pop()), grid)
+        out = self.tail(add(features, skips.pop()), grid)
         return shaped_like(x, out + signal if self.residual else out)
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,10 +44,9 @@ def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
         elif capturing:
             raise RuntimeError("run the network once before capturing it, so that its plans exist")
         else:
-            with torch.device("cpu"):  # whatever default device the program has set
-                entry = _entries[key, device] = _Entry(*build())
-            if on_gpu:
-                torch.cuda.current_stream(device).synchronize()  # other streams may read it next
+            entry = _entries[key, device] = (
+                _built_on_gpu(build, device) if on_gpu else _built(build)
+            )
             _evict()
     if capturing:
         _captured[id(entry)] = entry
@@ -57,6 +57,20 @@ def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
             tensor.record_stream(torch.cuda.current_stream(device))
         entry.streams.add(stream)
     return entry.value
+
+
+def _built(build: Builder) -> _Entry:
+    with torch.device("cpu"):  # whatever default device the program has set
+        return _Entry(*build())
+
+
+def _built_on_gpu(build: Builder, device: torch.device) -> _Entry:
+    """In a thread of its own: while torch.compile warms up a CUDA graph, the caller's allocations
+    go to that graph's pool, which may not hold anything that outlives the call."""
+    with ThreadPoolExecutor(1) as thread:
+        entry = thread.submit(_built, build).result()
+    torch.cuda.default_stream(device).synchronize()  # any stream may read it next
+    return entry
 
 
 def _evict() -> None:

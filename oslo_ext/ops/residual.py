@@ -1,0 +1,57 @@
+"""A run of residual blocks as one node of the autograd graph.
+
+The kernels are those of conv.py. One node spares the host most of what it spends on each layer,
+which a fast GPU would wait for, and the gradient of each skip is added in a kernel's store.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .conv import Conv, WeightGrad
+from .registry import Op, keep_grids, run
+
+
+class ResidualBlocks(Op):
+    """x + conv(relu(conv(x))) for each pair of 3x3 weights. Returns every convolution's output."""
+
+    @staticmethod
+    def forward(grid: str, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        signals = [x]
+        for index, weight in enumerate(weights):
+            skip = signals[-2] if index % 2 else None
+            step = signals[-1], weight, None, skip, "3x3", grid, grid, False, skip is None
+            signals.append(Conv.forward(*step))
+        return tuple(signals[1:])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        grid, x, *weights = inputs
+        ctx.geometry = "3x3", grid, grid
+        keep_grids(ctx, grid)
+        ctx.set_materialize_grads(False)  # only a second derivative reaches the inner outputs
+        ctx.save_for_backward(*weights, x, *output[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        weights, inputs = saved[: len(grads)], saved[len(grads) :]
+        grad_weights: list[Tensor | None] = [None] * len(weights)
+
+        def through(index: int, grad: Tensor, added: Tensor | None) -> Tensor:
+            weight = weights[index]
+            if ctx.needs_input_grad[2 + index]:
+                grad_weights[index] = run(
+                    WeightGrad, inputs[index], grad, *ctx.geometry, weight.dtype
+                )
+            return run(Conv, grad, weight, None, added, *ctx.geometry, True, False)
+
+        grad = torch.zeros_like(inputs[0]) if grads[-1] is None else grads[-1]
+        for first in reversed(range(0, len(weights), 2)):
+            hidden = through(first + 1, grad, grads[first])
+            hidden = torch.ops.aten.threshold_backward.default(hidden, inputs[first + 1], 0)
+            grad = through(first, hidden, grad)
+            if first and (direct := grads[first - 1]) is not None:
+                grad = grad + direct
+        return None, grad, *grad_weights
