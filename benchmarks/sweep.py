@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from baselines import PadConv, Planar, drunet
 from conv_speed import TOLERANCES, Work, forward_only, require_close, with_backward
-from timing import race
+from timing import clock, race
 from torch import Tensor
 from torch.nn.functional import conv_transpose2d
 
@@ -181,17 +181,17 @@ def report_networks(args: argparse.Namespace) -> None:
         print(f"{times['theirs'] / times['ours']:8.2f}{cells}  {case.name}", flush=True)
 
 
-def seconds(work: Work) -> float:
-    start = time.perf_counter()
+def seconds(work: Work, now: Callable[[], float] = clock) -> float:
+    start = now()
     work()
-    return time.perf_counter() - start
+    return now() - start
 
 
 def report_start() -> None:
     print()
     for names in "torch", "torch, oslo_ext; oslo_ext.SphereConv2d":
         command = partial(subprocess.run, [sys.executable, "-c", f"import {names}"], check=True)
-        print(f"import {names}: {min(seconds(command) for _ in range(2)):.2f} s")
+        print(f"import {names}: {seconds(command, time.perf_counter):.2f} s")
     x, weight = signal(1, 4, 12 * 1024**2), torch.randn(4, 4, 3, 3)
     for order in "nested", "xy", "ring":
         call = partial(functional.sphere_conv2d, x, weight, grid=Grid(1024, order))

@@ -7,14 +7,20 @@ from collections.abc import Callable
 import torch
 
 
+def clock(device: torch.device | str = "cpu") -> float:
+    """Seconds of wall time. On one CPU thread it is CPU time, which other programs disturb less."""
+    alone = torch.device(device).type == "cpu" and torch.get_num_threads() == 1
+    return time.thread_time() if alone else time.perf_counter()
+
+
 def _milliseconds(work: Callable[[], object], calls: int, device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
-    start = time.perf_counter()
+    start = clock(device)
     for _ in range(calls):
         work()
     wait()
-    return (time.perf_counter() - start) * 1e3 / calls
+    return (clock(device) - start) * 1e3 / calls
 
 
 def race(
@@ -23,7 +29,7 @@ def race(
     rounds: int = 5,
     burst_ms: float = 20,
 ) -> dict[str, float]:
-    """Each rival's median wall time for a call, in ms, after a warm-up.
+    """Each rival's median time for a call, in ms, after a warm-up.
 
     Rivals take turns, so that they meet the same clock speed and neighbours. A turn is as many
     calls as fill about `burst_ms`, or one.
