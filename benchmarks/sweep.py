@@ -217,7 +217,7 @@ def main() -> None:
             "paper,128,inference",
             "paper,256,inference",
             "paper,128,training",
-            "compact,512,inference",
+            "compact,256,inference",
         ],
     )
     args = parser.parse_args()
