@@ -14,7 +14,7 @@ from ..functional.conv import sphere_conv2d
 from ..geometry.grid import Grid
 from ..ops.windows import WINDOW, windows
 
-_ROWS_IN_CACHE = 8  # of a tile's windows, which take a kilobyte for each pixel
+_ROWS_IN_CACHE = 8  # for each thread, of a tile's windows, which take a kilobyte a pixel
 
 
 class CpuLayers:
@@ -23,13 +23,14 @@ class CpuLayers:
     def __init__(
         self, head: Tensor, head_bias: Tensor | None, body: nn.ModuleList, tail: Tensor
     ) -> None:
+        self._rows = _ROWS_IN_CACHE * torch.get_num_threads()
         self._head, self._head_bias = head[..., None, None], head_bias
         (wide, bias), *self._narrow = [tuple(layer.parameters()) for layer in body]
         self._wide, self._tail = (_folded_weight(wide), bias.repeat(4)), _folded_weight(tail)
 
     def __call__(self, estimate: Tensor, residual: Tensor) -> Tensor:
         height, width = (size - WINDOW + 1 for size in estimate.shape[1:])
-        tops = range(0, height, _ROWS_IN_CACHE)
+        tops = range(0, height, self._rows)
         features = torch.cat([self._first_layer(estimate, residual, top) for top in tops], 1)
         features = _unfolded(_conv3x3(features, *self._wide, relu=True), height, width)
         for weight, bias in self._narrow:
@@ -38,7 +39,7 @@ class CpuLayers:
         return _unfolded(out, height, width)[..., 0].float()
 
     def _first_layer(self, estimate: Tensor, residual: Tensor, top: int) -> Tensor:
-        rows = slice(top, top + _ROWS_IN_CACHE + WINDOW - 1)
+        rows = slice(top, top + self._rows + WINDOW - 1)
         seen = windows(estimate[:, rows], residual[:, rows], self._head.dtype).permute(0, 3, 1, 2)
         # The dilation changes only the library: to oneDNN, which is far faster here than MKL.
         features = functional.conv2d(seen, self._head, self._head_bias, dilation=2).relu_()
