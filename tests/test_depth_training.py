@@ -104,7 +104,7 @@ def test_train_then_evaluate(maps, tmp_path, capsys):
 
 
 def test_filters_are_tuned_to_the_noise():
-    crops = [one[:64, :64] for one in depth_scores.generated_crops(6)]
+    crops = [one[::4, ::4].copy() for one in depth_scores.generated_crops(6)]
     light, heavy = (depth_scores.tuned_filters(crops, sigma) for sigma in (3, 40))
     assert light["Gaussian"].keywords["width"] < heavy["Gaussian"].keywords["width"]
     assert depth_scores.psnr(disc() + 2.55, disc()) == pytest.approx(40)
