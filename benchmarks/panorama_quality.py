@@ -7,6 +7,7 @@ seams    the error near polar seams, corners and block borders, against the same
 """
 
 import argparse
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -21,7 +22,7 @@ from camera_noise import CAMERAS, at_psnr
 from oslo_ext import Grid, SphereDRUNet, denoise_panorama
 from oslo_ext.functional import healpix_to_equirectangular
 from oslo_ext.jobs import sphere
-from oslo_ext.jobs.blocks import MARGIN
+from oslo_ext.jobs.blocks import MARGIN, Block
 from oslo_ext.jobs.panorama import fitted_nside
 from oslo_ext.metrics import ws_psnr
 from oslo_ext.training.panorama_photos import list_photos, read_panorama
@@ -130,22 +131,36 @@ def near_features(nside: int) -> dict[str, np.ndarray]:
 
 
 def seams(photos: list[np.ndarray], denoise: Denoise, args: argparse.Namespace) -> None:
-    """An eighth of a turn takes seams and corners, all but the poles, to the middle of faces."""
+    """Content gets inside a face in two ways. Its pixels are laid on one plane, which tests the
+    network alone. Or the photo makes an eighth of a turn, which also changes their shape."""
     nside, turn = fitted_nside(SCORE_WIDTH * args.oversampling), SCORE_WIDTH // 8
-    masks = near_features(nside)
-    losses: dict[str, list[float]] = {name: [] for name in masks}
+    masks, losses = near_features(nside), defaultdict(list)
+    job, layout = partial(denoise, sigma=30 / 255), Block.layout
+
+    def in_blocks(noisy: np.ndarray, side: int) -> np.ndarray:
+        with mock.patch.object(sphere, "_pixels_at_once", return_value=(side + 2 * MARGIN) ** 2):
+            return job(noisy)
+
+    def on_planes(noisy: np.ndarray) -> np.ndarray:
+        # A block is taken as a plane when the step does not divide nside.
+        with mock.patch.object(Block, "layout", lambda block, _, on: layout(block, nside + 1, on)):
+            return in_blocks(noisy, nside)
+
     for seed, clean in enumerate(photos):
         noisy = with_white_noise(clean, 30, seed)
-        plain = denoise(noisy, 30 / 255)
-        turned = np.roll(denoise(np.roll(noisy, turn, 1), 30 / 255), -turn, 1)
-        with mock.patch.object(
-            sphere, "_pixels_at_once", lambda *_: (nside // 2 + 2 * MARGIN) ** 2
-        ):
-            in_blocks = denoise(noisy, 30 / 255)
-        for name, mask in masks.items():
-            pair = (in_blocks, plain) if name == "block borders" else (plain, turned)
-            there, elsewhere = ((errors(x, clean) * AREAS)[mask].sum() for x in pair)
-            losses[name].append(decibels(there / elsewhere))
+        plain = job(noisy)
+        others = {
+            "on a plane": on_planes(noisy),
+            "turned": np.roll(job(np.roll(noisy, turn, 1)), -turn, 1),
+        }
+        pairs = {
+            (place, way): (plain, other)
+            for place, (way, other) in product(("polar seams", "face corners"), others.items())
+        }
+        pairs["block borders", "in one piece"] = in_blocks(noisy, nside // 2), plain
+        for (place, way), pair in pairs.items():
+            there, elsewhere = ((errors(x, clean) * AREAS)[masks[place]].sum() for x in pair)
+            losses[f"{place}, against the same {way}"].append(decibels(there / elsewhere))
     for name, values in losses.items():
         print(f"{name}: {fmean(values):+.2f} dB more error; by photo", *np.round(values, 2))
 
