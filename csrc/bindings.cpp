@@ -9,8 +9,8 @@
 #include "common/dlpack.h"
 #include "common/hierarchy.h"
 #include "common/rearrange.h"
-#include "common/windows.h"
 #include "common/resample.h"
+#include "common/windows.h"
 
 namespace py = pybind11;
 
