@@ -128,3 +128,19 @@ def test_patches_split_join_and_share_one_grid():
 def test_a_weight_without_channels_is_refused(outs, ins):
     with pytest.raises(ValueError, match="no channels"):
         sphere_conv2d(torch.zeros(1, ins, 12), torch.zeros(outs, ins, 3, 3))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda array: oslo_ext.reorder(array, "ring", "nested"),
+        lambda array: sphere_conv2d(torch.zeros(1, 1, 12), array),
+        lambda array: oslo_ext.split_patches(array, 1),
+        lambda array: oslo_ext.join_patches(array, 1),
+        oslo_ext.from_oslo_weight,
+        oslo_ext.to_oslo_weight,
+    ],
+)
+def test_a_numpy_array_is_refused_with_the_remedy(call):
+    with pytest.raises(TypeError, match=r"torch\.as_tensor"):
+        call(np.zeros((1, 1, 12)))

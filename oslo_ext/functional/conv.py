@@ -7,7 +7,7 @@ from ..geometry.grid import Grid
 from ..ops.conv import Conv
 from ..ops.registry import run
 from .hierarchy import sphere_pixel_shuffle
-from .signals import autocast_dtype, batched, grid_of, shaped_like, upsampling_grids
+from .signals import autocast_dtype, batched, grid_of, require_tensor, shaped_like, upsampling_grids
 
 Size = int | tuple[int, int]
 
@@ -37,6 +37,7 @@ def stencil_name(kernel_size: Size, stride: Size) -> str:
 
 
 def _kernel_size(weight: Tensor) -> tuple[int, int]:
+    require_tensor(weight)
     if weight.dim() != 4:
         raise ValueError(f"weight must have 4 dimensions, as nn.Conv2d's: {tuple(weight.shape)}")
     return int(weight.shape[2]), int(weight.shape[3])

@@ -6,7 +6,7 @@ from ..geometry.grid import Grid
 from ..ops.hierarchy import Hierarchy
 from ..ops.registry import run
 from ..ops.reorder import Reorder
-from .signals import batched, grid_of, shaped_like, upsampling_grids
+from .signals import batched, grid_of, require_tensor, shaped_like, upsampling_grids
 
 
 def _down(x: Tensor, mode: str, grid: Grid | None) -> Tensor:
@@ -50,6 +50,7 @@ def sphere_upsample(x: Tensor, grid: Grid | None = None) -> Tensor:
 
 def reorder(x: Tensor, source: str, target: str) -> Tensor:
     """A whole sphere, with pixels on the last dimension, from one order name to another."""
+    require_tensor(x)
     npix = x.shape[-1]
     keys = Grid.whole(npix, source).key, Grid.whole(npix, target).key
     # Each layout is kept: where pixels are adjacent, every channel moves as a sample of its own.

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..geometry.faces import NEIGHBOUR_STEPS
 from ..geometry.grid import Grid
+from .signals import require_tensor
 
 # Where each of OSLO's taps, the centre and then healpy's neighbours, lies in a flattened 3x3.
 _PLACES = [4, *(3 * (1 + dy) + 1 + dx for dx, dy in NEIGHBOUR_STEPS)]
@@ -11,6 +12,7 @@ _PLACES = [4, *(3 * (1 + dy) + 1 + dx for dx, dy in NEIGHBOUR_STEPS)]
 
 def from_oslo_weight(weight: Tensor) -> Tensor:
     """(9, in_channels, out_channels) as SphereConv2d's (out_channels, in_channels, 3, 3)."""
+    require_tensor(weight)
     if weight.dim() != 3 or len(weight) != 9:
         raise ValueError(f"an OSLO weight is (9, in_channels, out_channels): {tuple(weight.shape)}")
     in_window_order = weight[[_PLACES.index(place) for place in range(9)]]
@@ -19,6 +21,7 @@ def from_oslo_weight(weight: Tensor) -> Tensor:
 
 def to_oslo_weight(weight: Tensor) -> Tensor:
     """The inverse of `from_oslo_weight`."""
+    require_tensor(weight)
     if weight.shape[2:] != (3, 3):
         raise ValueError(f"expected (out_channels, in_channels, 3, 3), not {tuple(weight.shape)}")
     return weight.flatten(2).permute(2, 1, 0)[_PLACES].contiguous()
@@ -29,6 +32,7 @@ def split_patches(x: Tensor, size: int) -> Tensor:
 
     Layers treat all patches alike, so `Grid.patch(nside, size, 0)` serves the whole batch.
     """
+    require_tensor(x)
     if x.dim() != 3:
         raise ValueError(f"expected (batch, channels, pixels), not {tuple(x.shape)}")
     nside = Grid.whole(x.shape[2]).nside
@@ -39,6 +43,7 @@ def split_patches(x: Tensor, size: int) -> Tensor:
 
 def join_patches(patches: Tensor, nside: int) -> Tensor:
     """The inverse of `split_patches`."""
+    require_tensor(patches)
     npix = Grid(nside).npix
     if patches.dim() != 3 or npix % patches.shape[2] or len(patches) * patches.shape[2] % npix:
         raise ValueError(

@@ -7,10 +7,14 @@ from ..geometry.grid import Grid
 from ..ops.registry import FLOATING
 
 
-def batched(x: Tensor) -> Tensor:
-    """`x` as (batch, channels, pixels), checked."""
+def require_tensor(x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(x).__name__}: use torch.as_tensor")
+
+
+def batched(x: Tensor) -> Tensor:
+    """`x` as (batch, channels, pixels), checked."""
+    require_tensor(x)
     if x.dim() not in (2, 3):
         raise ValueError(
             f"a spherical signal is (batch, channels, pixels) or (channels, pixels), "
