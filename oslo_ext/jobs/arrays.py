@@ -1,5 +1,6 @@
 """NumPy arrays of any type, range and holes, on their way to a network and back."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,11 @@ def real_array(values: np.ndarray, name: str) -> np.ndarray:
     if values.dtype.kind not in "uif":
         raise TypeError(f"{name} must hold integers or floats, not {values.dtype}: use astype")
     return values
+
+
+def check_sigma(sigma: float | None) -> None:
+    if sigma is not None and not 0 <= sigma < math.inf:
+        raise ValueError(f"sigma must be a finite number, zero or more, not {sigma}")
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -1,6 +1,5 @@
 """Denoises a depth map."""
 
-import math
 from functools import cache
 
 import numpy as np
@@ -8,14 +7,13 @@ import torch
 
 from ..models.pcnn import PCNN
 from ..models.srcnn import DepthDenoiser
-from .arrays import add_change, real_array
+from .arrays import add_change, check_sigma, real_array
 from .depth_holes import default_valid, fill_small_holes
 from .depth_noise import NoiseCurve, estimate_noise
 from .devices import pick_device
 
-_LARGEST = (
-    1e30  # times the noise: beyond it lie only markers of "no data", which float32 may not hold
-)
+# Times the noise. Beyond it lie only markers of "no data", which float32 may not hold.
+_LARGEST = 1e30
 
 
 def denoise_depth(
@@ -44,8 +42,7 @@ def denoise_depth(
     plain = np.asarray(result)
     if plain.ndim != 2:
         raise ValueError(f"a depth map is (height, width), not {plain.shape}")
-    if sigma is not None and not 0 <= sigma < math.inf:
-        raise ValueError(f"sigma must be a finite number, zero or more, not {sigma}")
+    check_sigma(sigma)
     device = pick_device(device)
     known = _known(plain, valid) & ~np.ma.getmaskarray(depth)
     if not known.any():

@@ -5,7 +5,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..geometry.faces import pixel_numbers
 from ..geometry.grid import Grid
 from ..models.drunet import SphereDRUNet
 from .arrays import Normalised, download, fill_holes, real_array, upload
@@ -78,8 +77,7 @@ def _known(values: np.ndarray) -> np.ndarray:
 
 def _face_rows(grid: Grid, face: int) -> np.ndarray:
     along = torch.arange(grid.nside, device="cpu")
-    place = along.new_tensor(face), along, along[:, None]
-    return pixel_numbers(grid.nside, grid.order, *place).numpy()
+    return grid.rows(along.new_tensor(face), along, along[:, None]).numpy()
 
 
 def _noise(faces: Tensor) -> float:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from ..geometry.grid import Grid
 from ..models.drunet import SphereDRUNet
 from ..ops.recycling import recycled_signals
+from .arrays import check_sigma
 from .blocks import Block, cut
 from .noise_map import for_each_pixel
 
@@ -25,8 +26,7 @@ _RUN = 32
 
 
 def check_levels(sigma: float | None, strength: float) -> None:
-    if sigma is not None and not 0 <= sigma < math.inf:
-        raise ValueError(f"sigma must be a finite number, zero or more, not {sigma}")
+    check_sigma(sigma)
     if not 0 <= strength <= 100:
         raise ValueError(f"strength must be from 0 to 100, where 1 is normal, not {strength}")
 

@@ -11,8 +11,6 @@ from ..geometry.grid import Grid
 from ..geometry.view import View
 from . import native
 
-PHOTO_DTYPES = (torch.uint8, torch.uint16, torch.float32)
-
 
 def photo_to_sphere(photo: Tensor, nside: int, view: View, lanes: int | None = None) -> Tensor:
     """Beyond the edges of a partial view, the photo is mirrored."""
