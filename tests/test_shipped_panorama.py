@@ -33,6 +33,13 @@ def test_oversampling_keeps_more_of_a_sharp_photo(clean):
     assert high > low
 
 
+def test_no_latitude_lets_noise_back_into_a_plain_sky():
+    sky = np.full((512, 1024, 3), 0.5, np.float32)
+    error = denoise_panorama(with_white_noise(sky, 30, 0), 30 / 255) - sky
+    speckle = np.square(np.diff(error, axis=0, prepend=error[:1])).reshape(16, -1).mean(1) ** 0.5
+    assert speckle.max() < 0.04 * 30 / 255
+
+
 def test_camera_noise_is_removed(clean):
     image = torch.from_numpy(clean).permute(2, 0, 1)
     noisy = photograph(image, 0.05, Draws([0], image.device)).permute(1, 2, 0).numpy()

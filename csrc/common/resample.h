@@ -354,8 +354,9 @@ OSLO_HD void interpolate(const ResampleArgs& args, double ring, int row, int col
     for (int c = 0; c < kChannels; ++c) {
       lost[c] = load_value(args.original, args.dtype, first + c) - held.lane[c];
     }
-    // The share of white noise's power that a ring does not hold.
-    const float noise = larger(1 - float(ring_quarter(args.nside, ring)) / args.nside, 0.05f);
+    // The share of white noise's power that is lost: a ring has fewer pixels than a row.
+    const float held_share = float(ring_quarter(args.nside, ring) * args.column_angle * (2 / kPi));
+    const float noise = larger(1 - held_share, 0.07f);
     add_back<kChannels>(value.lane, lost, args.knee * sqrtf(noise));
   }
   OSLO_UNROLL
