@@ -35,6 +35,16 @@ def test_max_keeps_nan_and_gives_ties_to_the_first(device):
     assert grad[0, 0, :12].tolist() == [1, 0, 0, 0, 0, 0, 1, 0, 1, 0, 0, 0]
 
 
+def test_max_has_a_second_derivative_of_its_own():
+    x, direction = torch.randn(2, 1, 192, 3).mT
+    grad = torch.ones(1, 3, 48, requires_grad=True)
+    x.requires_grad_()
+    (grad_x,) = torch.autograd.grad(functional.sphere_max_pool2d(x), x, grad, create_graph=True)
+    (actual,) = torch.autograd.grad(grad_x, grad, direction)
+    winners = x.unflatten(2, (-1, 4)).argmax(3, keepdim=True)
+    assert torch.equal(actual, direction.unflatten(2, (-1, 4)).gather(3, winners)[..., 0])
+
+
 def test_pixel_shuffle_is_torchs_on_each_face():
     faces = torch.randn(8, 12, 4, 4)
     expected = torch.pixel_shuffle(faces.transpose(0, 1), 2).transpose(0, 1).flatten(1)

@@ -15,13 +15,16 @@ struct HierarchyArgs {
   Rows coarse, fine;
   Rows guide;               // on the fine grid: its largest child is the one that `max` takes
   const int32_t* children;  // (coarse.rows, 4), -1 where a child is absent
+  // If not 0, parents stand in lines of this many, and their children in two lines twice as long.
+  // It is 1 in NESTED order.
+  int line;
   Exchange mode;
   bool mean;  // divides the sum by the number of children present
   bool up;    // from parent to children
 };
 
 inline HierarchyArgs hierarchy_args(Tensor coarse, Tensor fine, std::optional<Tensor> guide,
-                                    Tensor children, int64_t child_rows, std::string mode,
+                                    Tensor children, int64_t child_rows, int line, std::string mode,
                                     bool up) {
   require(mode == "sum" || mode == "mean" || mode == "max" || mode == "shuffle", "unknown mode");
   const Dtype dtype = fine.dtype;
@@ -30,6 +33,7 @@ inline HierarchyArgs hierarchy_args(Tensor coarse, Tensor fine, std::optional<Te
                            rows_of(fine, dtype),
                            rows_of(guide.value_or(fine), dtype),
                            static_cast<const int32_t*>(children.data),
+                           line,
                            mode == "max"       ? Exchange::max
                            : mode == "shuffle" ? Exchange::shuffle
                                                : Exchange::sum,
@@ -39,6 +43,9 @@ inline HierarchyArgs hierarchy_args(Tensor coarse, Tensor fine, std::optional<Te
   require(children.has_shape({coarse.shape[2], 4}) && children.is_contiguous() &&
               children.dtype == Dtype::int32 && fine.shape[2] == child_rows,
           "the table of children is for other grids");
+  require(
+      line == 0 || (line > 0 && coarse.shape[2] % line == 0 && child_rows == 4 * coarse.shape[2]),
+      "the lines do not match the grids");
   require(coarse.has_shape({fine.shape[0], channels, Tensor::kAny}), "the signals do not match");
   require(guide ? guide->has_shape({fine.shape[0], fine.shape[1], fine.shape[2]})
                 : !(up && args.mode == Exchange::max),

@@ -30,6 +30,7 @@ inline ReorderArgs reorder_args(Tensor x, Tensor out, Tensor rows) {
   require(out.rank == 3 && x.has_shape({out.shape[0], out.shape[1], out.shape[2]}) &&
               rows.has_shape({out.shape[2]}) && rows.dtype == Dtype::int32 && rows.is_contiguous(),
           "the signals and the table of rows do not match");
+  require(out.strides[2] == out.shape[1], "the output must be dense");
   return {x.dtype, rows_of(x, x.dtype), rows_of(out, x.dtype),
           static_cast<const int32_t*>(rows.data)};
 }

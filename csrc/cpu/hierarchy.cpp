@@ -1,77 +1,73 @@
-// Pooling and pixel-shuffle on the CPU: threads share the parents, and vectors span the channels.
-#include "common/hierarchy.h"
-
+// Pooling and pixel-shuffle on the CPU: threads share the parents, and vectors span the channels of
+// one parent or, if those are few, of several.
 #include <array>
 
+#include "cpu/hierarchy_families.h"
 #include "cpu/threads.h"
 
 namespace oslo {
 namespace {
 
-// So that vectors need no branches, an absent child is a row that changes nothing, or is thrown
-// away.
-template <class T>
-struct Family {
-  T* parent;
-  T* children[4];
-  const T* guides[4];
-  int present;
-};
-
-template <bool kUp, class T>
-OSLO_INLINE void shuffle_lanes(const Family<T>& family, int channel, int count) {
-  constexpr int kCount = kVectorBytes / sizeof(T);
-  using V = typename VectorOf<Bits<T>, kCount>::Type;
-  const auto bytes = [&](int j) {
-    return std::clamp(4 * count - j * kCount, 0, kCount) * sizeof(T);
+template <class L, bool kUp, class Families>
+OSLO_INLINE void shuffle_lanes(const Families& families) {
+  const auto count = [&](int j) {
+    return std::clamp(4 * families.count - j * L::kCount, 0, L::kCount);
   };
-  T* const parent = family.parent + 4 * channel;
-  V lanes[4];
+  auto* const parent = families.coarse(4);
+  typename L::V lanes[4];
+  if (!kUp) families.read_fine(false, lanes), interleave(lanes);
   OSLO_UNROLLED
   for (int j = 0; j < 4; ++j) {
-    if (kUp) lanes[j] = bytes(j) ? load_bytes<V>(parent + j * kCount, bytes(j)) : V{};
-    if (!kUp) lanes[j] = load_bytes<V>(family.children[j] + channel, count * sizeof(T));
+    if (kUp) lanes[j] = count(j) ? L::read(parent + j * L::kCount, count(j)) : typename L::V{};
+    if (!kUp && count(j)) L::write(parent + j * L::kCount, lanes[j], count(j));
   }
-  kUp ? deinterleave(lanes) : interleave(lanes);
-  OSLO_UNROLLED
-  for (int j = 0; j < 4; ++j) {
-    if (kUp) store_bytes(family.children[j] + channel, lanes[j], count * sizeof(T));
-    if (!kUp && bytes(j)) store_bytes(parent + j * kCount, lanes[j], bytes(j));
-  }
+  if (kUp) deinterleave(lanes), families.write_fine(lanes);
 }
 
-template <bool kUp, class T>
-OSLO_INLINE void sum_lanes(const Family<T>& family, bool mean, int channel, int count) {
+template <class T, bool kUp, class Families>
+OSLO_INLINE void sum_lanes(const Families& families, bool mean) {
   static constexpr Accumulator<T> kShares[] = {1, 1, 0.5, 1 / 3.0, 0.25};
-  const Accumulator<T> share = kShares[mean ? family.present : 1];
-  Vector<T> value = kUp ? load(family.parent + channel, count) * share : Vector<T>{};
+  const Accumulator<T> share = kShares[mean ? families.present : 1];
+  Vector<T> value = {}, children[4];
+  if (kUp) value = load(families.coarse(1), families.count) * share;
+  if (!kUp) families.read_fine(false, children);
   OSLO_UNROLLED
-  for (int j = 0; j < 4; ++j) {
-    if (kUp) store(family.children[j] + channel, value, count);
-    if (!kUp) value += load(family.children[j] + channel, count) * share;
-  }
-  if (!kUp) store(family.parent + channel, value, count);
+  for (int j = 0; j < 4; ++j) kUp ? children[j] = value : value += children[j] * share;
+  kUp ? families.write_fine(children) : store(families.coarse(1), value, families.count);
 }
 
 // As in torch's max_pool2d: the first of equals wins, and a NaN beats all.
-template <bool kUp, class T>
-OSLO_INLINE void max_lanes(const Family<T>& family, int channel, int count) {
+template <class T, bool kUp, class Families>
+OSLO_INLINE void max_lanes(const Families& families, bool guided) {
   using A = Accumulator<T>;
-  Vector<T> largest = {}, taken = {};  // the winner's value on the way down, and its number up
+  Vector<T> guides[4], values[4];
+  families.read_fine(true, guides);
+  const auto of_winner = [&](const Vector<T>* choices) OSLO_INLINE_LAMBDA {
+    Vector<T> largest = guides[0], taken = choices[0];
+    OSLO_UNROLLED
+    for (int j = 1; j < 4; ++j) {
+      const Vector<T> guide = guides[j];
+      taken = guide != guide ? choices[j] : guide > largest ? choices[j] : taken;
+      largest = guide != guide ? guide : guide > largest ? guide : largest;
+    }
+    return choices == guides ? largest : taken;
+  };
+  if (!kUp && !guided) return store(families.coarse(1), of_winner(guides), families.count);
+  if (!kUp) families.read_fine(false, values);
+  if (!kUp) return store(families.coarse(1), of_winner(values), families.count);
+  const Vector<T> numbers[] = {splat<A>(0), splat<A>(1), splat<A>(2), splat<A>(3)};
+  const Vector<T> taken = of_winner(numbers);
+  const Vector<T> value = load(families.coarse(1), families.count);
   OSLO_UNROLLED
-  for (int j = 0; j < 4; ++j) {
-    const Vector<T> guide = load(family.guides[j] + channel, count);
-    const Vector<T> value = kUp ? splat<A>(j) : load(family.children[j] + channel, count);
-    if (j == 0) taken = value, largest = guide;
-    taken = guide != guide ? value : guide > largest ? value : taken;
-    largest = guide != guide ? guide : guide > largest ? guide : largest;
-  }
-  if (!kUp) return store(family.parent + channel, taken, count);
-  const Vector<T> value = load(family.parent + channel, count);
-  OSLO_UNROLLED
-  for (int j = 0; j < 4; ++j) {
-    store(family.children[j] + channel, taken == A(j) ? value : Vector<T>{}, count);
-  }
+  for (int j = 0; j < 4; ++j) values[j] = taken == A(j) ? value : Vector<T>{};
+  families.write_fine(values);
+}
+
+template <class T, Exchange kMode, bool kUp, class Families>
+OSLO_INLINE void exchange(const Families& families, bool mean, bool guided) {
+  if constexpr (kMode == Exchange::shuffle) shuffle_lanes<Lanes<T, kMode>, kUp>(families);
+  if constexpr (kMode == Exchange::sum) sum_lanes<T, kUp>(families, mean);
+  if constexpr (kMode == Exchange::max) max_lanes<T, kUp>(families, guided);
 }
 
 // The rows of a parent with absent children. For `max` these come last, where they lose a tie.
@@ -86,16 +82,17 @@ inline std::array<int32_t, 4> partial_family(const int32_t* children, Exchange m
 template <class T, Exchange kMode, bool kUp>
 __attribute__((noinline)) void exchange_run(const HierarchyArgs& args, int sample, int first,
                                             int end, T* absent, const T* lowest) {
-  constexpr int kStep = kMode == Exchange::shuffle ? kVectorBytes / sizeof(T) : kLanes<T>;
+  using L = Lanes<T, kMode>;
+  constexpr int kStep = L::kCount;
   const int whole = args.fine.channels / kStep * kStep, rest = args.fine.channels - whole;
   const int64_t coarse_stride = args.coarse.row_stride, fine_stride = args.fine.row_stride,
                 guide_stride = args.guide.row_stride;
   T *const coarse = args.coarse.row<T>(sample, 0), *const fine = args.fine.row<T>(sample, 0);
   const T* const guide = args.guide.row<T>(sample, 0);
   const int32_t* rows = args.children + int64_t{first} * 4;
-  const bool mean = args.mean;
+  const bool mean = args.mean, guided = guide != fine || guide_stride != fine_stride;
   for (int parent = first; parent < end; ++parent, rows += 4) {
-    Family<T> family{coarse + parent * coarse_stride, {}, {}, 4};
+    OneFamily<T, L> family{coarse + parent * coarse_stride, {}, {}, 4, 0, kStep};
     const auto take = [&](int j, int row) OSLO_INLINE_LAMBDA {
       family.children[j] = fine + row * fine_stride, family.guides[j] = guide + row * guide_stride;
     };
@@ -110,14 +107,66 @@ __attribute__((noinline)) void exchange_run(const HierarchyArgs& args, int sampl
         if (some[j] < 0) family.children[j] = absent, family.guides[j] = lowest, --family.present;
       }
     }
-    const auto lanes = [&](int channel, int count) OSLO_INLINE_LAMBDA {
-      if constexpr (kMode == Exchange::shuffle) shuffle_lanes<kUp>(family, channel, count);
-      if constexpr (kMode == Exchange::sum) sum_lanes<kUp>(family, mean, channel, count);
-      if constexpr (kMode == Exchange::max) max_lanes<kUp>(family, channel, count);
-    };
-    for (int channel = 0; channel < whole; channel += kStep) lanes(channel, kStep);
-    if (rest) lanes(whole, rest);
+    for (; family.channel < whole; family.channel += kStep)
+      exchange<T, kMode, kUp>(family, mean, guided);
+    family.count = rest;
+    if (rest) exchange<T, kMode, kUp>(family, mean, guided);
   }
+}
+
+// Families that `exchange_adjacent` would take at once, or less than 2 where it does not apply.
+inline int adjacent_families(const HierarchyArgs& args, int lanes) {
+  for (const Rows& signal : {args.coarse, args.fine, args.guide}) {
+    if (signal.row_stride != signal.channels) return 0;
+  }
+  return std::min(lanes / args.fine.channels, args.line == 1 ? lanes : args.line);
+}
+
+// Takes parents within one line, or any in NESTED order. Returns the first of the few that are
+// left.
+template <class T, Exchange kMode, bool kUp, bool kNested>
+__attribute__((noinline)) int exchange_adjacent(
+    const HierarchyArgs& args, int sample, int first, int end, int step,
+    const RowShuffle<typename Lanes<T, kMode>::V>& rows) {
+  const int line = args.line, channels = args.fine.channels, count = step * channels;
+  const int child = kNested ? 4 * first : 4 * first - 2 * (first % line);
+  AdjacentFamilies<T, Lanes<T, kMode>, kNested> families{
+      args.coarse.row<T>(sample, first),
+      args.fine.row<T>(sample, child),
+      args.guide.row<T>(sample, child),
+      kNested ? 2 * count : int64_t{2} * line * channels,
+      count,
+      rows};
+  const int coarse_step = step * args.coarse.channels, fine_step = (kNested ? 4 : 2) * count;
+  const bool mean = args.mean, guided = families.guides != families.children;
+  for (; end - first >= step; first += step) {
+    if (!kUp) families.prefetch();
+    exchange<T, kMode, kUp>(families, mean, guided);
+    families.parent += coarse_step, families.children += fine_step, families.guides += fine_step;
+  }
+  return first;
+}
+
+template <class T, Exchange kMode, bool kUp>
+void exchange_part(const HierarchyArgs& args) {
+  using L = Lanes<T, kMode>;
+  std::vector<T> absent(args.fine.channels);
+  const std::vector<T> lowest(args.fine.channels, narrow<T>(-__builtin_inff()));
+  const int step = adjacent_families(args, L::kCount), line = args.line;
+  const RowShuffle<typename L::V> rows(step, args.fine.channels);
+  for_each_run(args.coarse, [&](int sample, int first, int end) {
+    while (first < end) {
+      const int stop = step > 1 && line > 1 ? std::min(first - first % line + line, end) : end;
+      if (step > 1) {
+        first = (line == 1 ? exchange_adjacent<T, kMode, kUp, true>
+                           : exchange_adjacent<T, kMode, kUp, false>)(args, sample, first, stop,
+                                                                      step, rows);
+      }
+      if (first < stop)
+        exchange_run<T, kMode, kUp>(args, sample, first, stop, absent.data(), lowest.data());
+      first = stop;
+    }
+  });
 }
 
 }  // namespace
@@ -126,16 +175,8 @@ template <>
 void run<kIsa>(const HierarchyArgs& args, const Context& context) {
   ask_for_huge_pages(args.up ? args.fine : args.coarse, args.dtype);
   visit_exchange(args, [&](auto element, auto mode, auto up) {
-    using T = decltype(element);
 #pragma omp parallel num_threads(copying_threads(args.fine, context))
-    {
-      std::vector<T> absent(args.fine.channels);
-      const std::vector<T> lowest(args.fine.channels, narrow<T>(-__builtin_inff()));
-      for_each_run(args.coarse, [&](int sample, int first, int end) {
-        exchange_run<T, mode.value, up.value>(args, sample, first, end, absent.data(),
-                                              lowest.data());
-      });
-    }
+    exchange_part<decltype(element), mode.value, up.value>(args);
   });
 }
 

@@ -6,27 +6,30 @@
 namespace oslo {
 namespace {
 
-template <class T>
-__attribute__((noinline)) void reorder_rows(const Rows x, const Rows out, const int32_t* rows,
-                                            int sample, int first, int end) {
-  if (x.channels == 1) {
-    for (int n = first; n < end; ++n) *out.row<T>(sample, n) = *x.row<T>(sample, rows[n]);
-    return;
-  }
-  constexpr int kStep = kVectorBytes / sizeof(T), kAhead = 16;
-
-  const int whole = (x.channels - 1) / kStep * kStep, rest = (x.channels - whole) * sizeof(T);
-  for (int n = first; n < end; ++n) {
-    const T* const from = x.row<T>(sample, rows[n]);
-    const T* const later = x.row<T>(sample, rows[std::min(n + kAhead, end - 1)]);
-    T* const to = out.row<T>(sample, n);
-    for (int i = 0; i < whole; i += kStep) {
-      __builtin_prefetch(later + i, 0, 2);
-      memcpy(to + i, from + i, kVectorBytes);
+// Moves each row in pieces of kBytes, of which the last overlaps the one before it.
+template <int kBytes, bool kWhole>
+__attribute__((noinline)) void reorder_rows(const char* x, int64_t stride, char* to, int64_t bytes,
+                                            const int32_t* rows, int count) {
+  constexpr int kAhead = 32;
+  const int64_t last = kWhole ? 0 : bytes - kBytes;
+  for (int n = 0; n < count; ++n, to += bytes) {
+    const char* const from = x + rows[n] * stride;
+    const char* const later = x + rows[std::min(n + kAhead, count - 1)] * stride;
+    for (int64_t at = 0; at < last; at += kBytes) {
+      if (kBytes == kVectorBytes) __builtin_prefetch(later + at, 0, 2);
+      memcpy(to + at, from + at, kBytes);
     }
-    __builtin_prefetch(later + whole, 0, 2);
-    store_bytes(to + whole, load_bytes<Ints>(from + whole, rest), rest);
+    if (kBytes >= 16) __builtin_prefetch(later + last, 0, 2);
+    memcpy(to + last, from + last, kBytes);
   }
+}
+
+template <int kBytes = kVectorBytes>
+decltype(&reorder_rows<2, true>) row_mover(int64_t bytes) {
+  if constexpr (kBytes > 2) {
+    if (bytes < kBytes) return row_mover<kBytes / 2>(bytes);
+  }
+  return bytes == kBytes ? &reorder_rows<kBytes, true> : &reorder_rows<kBytes, false>;
 }
 
 template <class T>
@@ -65,7 +68,12 @@ void run<kIsa>(const ReorderArgs& args, const Context& context) {
   visit_floating(args.dtype, [&](auto element) {
 #pragma omp parallel num_threads(copying_threads(args.out, context))
     for_each_run(args.out, [&](int sample, int first, int end) {
-      reorder_rows<Bits<decltype(element)>>(args.x, args.out, args.rows, sample, first, end);
+      using T = decltype(element);
+      const int64_t bytes = args.out.channels * sizeof(T);
+      row_mover(bytes)(reinterpret_cast<const char*>(args.x.row<T>(sample, 0)),
+                       args.x.row_stride * sizeof(T),
+                       reinterpret_cast<char*>(args.out.row<T>(sample, first)), bytes,
+                       args.rows + first, end - first);
     });
   });
 }

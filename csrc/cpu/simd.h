@@ -39,6 +39,7 @@ template <class T>
 using Vector = typename VectorOf<Accumulator<T>, kLanes<T>>::Type;
 using Floats = Vector<float>;
 using Ints = VectorOf<int32_t, kLanes<float>>::Type;
+using Words = VectorOf<uint32_t, kLanes<float>>::Type;
 
 template <class A>
 OSLO_INLINE Vector<A> splat(A value) {
@@ -76,14 +77,18 @@ OSLO_INLINE Vector<T> widened(Stored<T> bits) {
   }
 }
 
+// In the low half of each word.
+OSLO_INLINE Words bfloat16_bits(Floats value) {
+  const Words bits = Words(value), rounded = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+  return value != value ? Words{} + 0x7fc0u : rounded;
+}
+
 template <class T>
 OSLO_INLINE Stored<T> narrowed(Vector<T> value) {
   if constexpr (sizeof(T) > 2) {
     return value;
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    using Words = typename VectorOf<uint32_t, kLanes<T>>::Type;
-    const Words bits = Words(value), rounded = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
-    const Words words = value != value ? Words{} + 0x7fc0u : rounded;
+    const Words words = bfloat16_bits(value);
 #if defined(__AVX512F__)
     return Stored<T>(_mm512_cvtepi32_epi16(__m512i(words)));
 #else
@@ -220,6 +225,19 @@ OSLO_INLINE V shuffle(V a, V b, std::integer_sequence<int, kIndex...>) {
 template <class Choice, class V>
 OSLO_INLINE V shuffle(V a, V b) {
   return shuffle<Choice>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
+}
+
+// The same, with lanes that are chosen at run time.
+template <class V>
+OSLO_INLINE V shuffle(V a, V b, decltype(V{} < V{}) lanes) {
+#ifdef __clang__
+  constexpr int kCount = sizeof(V) / sizeof(a[0]);
+  V chosen;
+  for (int i = 0; i < kCount; ++i) chosen[i] = (lanes[i] < kCount ? a : b)[lanes[i] % kCount];
+  return chosen;
+#else
+  return __builtin_shuffle(a, b, lanes);
+#endif
 }
 
 // The first or the second halves of two vectors, interleaved.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .faces import Places, locate
 from .grid import Grid
@@ -23,11 +24,15 @@ class Pass(NamedTuple):
 
 
 def forward_plan(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> list[Pass]:
+    if stencil.is_local:
+        return [_local_pass(stencil, source, target, device)]
     return [_tiled_pass(stencil, source, target, device, across_turns=True)]
 
 
 def adjoint_plan(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> list[Pass]:
     """The passes that carry a signal on `target` back to `source`."""
+    if stencil.is_local:
+        return [_local_pass(stencil.reversed(), target, source, device)]
     inner = _tiled_pass(stencil.reversed(), target, source, device, across_turns=False)
     return [inner, *_seam_passes(stencil, source, target, device)]
 
@@ -42,6 +47,17 @@ def children_table(coarse: Grid, fine: Grid, device: torch.device) -> Tensor:
         return fine.rows(face, 2 * x + child % 2, 2 * y + child // 2)
 
     return _table_for(coarse, children, 4, device)
+
+
+def parents_in_line(children: Tensor, fine: Grid) -> int:
+    """`line` of csrc/common/hierarchy.h for a `children_table`, or 0 if it has no such pattern."""
+    if fine.is_whole:
+        return {"nested": 1, "xy": fine.nside // 2, "ring": 0}[fine.order]
+    line = int(children[0, 2]) // 2
+    if line < 1 or len(children) % line or 4 * len(children) != fine.npix:
+        return 0
+    rows = torch.arange(fine.npix, dtype=torch.int32, device=children.device)
+    return line * children.equal(rows.view(-1, 2, line, 2).transpose(1, 2).reshape(-1, 4))
 
 
 def reorder_table(source: Grid, target: Grid, device: torch.device) -> Tensor:
@@ -103,17 +119,45 @@ def _window_rows(
     return rows
 
 
+def _taps(stencil: Stencil) -> np.ndarray:
+    sources = 1 + max(term.source for term in stencil.terms)
+    taps = np.full((stencil.target_scale**2, sources, 3, 3), -1, np.int8)
+    for term in stencil.terms:
+        taps[term.target, term.source, 1 + term.dy, 1 + term.dx] = term.tap
+    return taps
+
+
+def _listed_pass(sources: Tensor, targets: Tensor, taps: np.ndarray) -> Pass:
+    """From two int32 (planes, count) lists of rows, for taps at the window's centre alone."""
+
+    def tiles(rows: Tensor) -> Tensor:
+        rows = pad(rows, (0, -rows.shape[1] % (TILE_HEIGHT * TILE_WIDTH)), value=-1)
+        return rows.unflatten(1, (-1, TILE_HEIGHT, TILE_WIDTH)).swapaxes(0, 1).contiguous()
+
+    return Pass(pad(tiles(sources), (1, 1, 1, 1), value=-1), tiles(targets), taps)
+
+
+def _local_pass(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> Pass:
+    """With no neighbours to read, tiles can follow the order of memory, and are all full."""
+    coarse, taps = source if stencil.source_scale == 1 else target, _taps(stencil)
+
+    def rows(grid: Grid, scale: int) -> Tensor:
+        if scale == 2:
+            return children_table(coarse, grid, device).T
+        return torch.arange(grid.npix, dtype=torch.int32, device=device)[None]
+
+    sources = rows(source, stencil.source_scale)[: taps.shape[1]]
+    return _listed_pass(sources, rows(target, stencil.target_scale), taps)
+
+
 def _tiled_pass(
     stencil: Stencil, source: Grid, target: Grid, device: torch.device, across_turns: bool
 ) -> Pass:
-    taps = np.full(
-        (stencil.target_scale**2, 1 + max(term.source for term in stencil.terms), 3, 3), -1, np.int8
-    )
+    taps = _taps(stencil)
     # Cells that no tap reads are left out, which spares kernels their loads.
     unread = torch.ones(taps.shape[1], TILE_HEIGHT + 2, TILE_WIDTH + 2, dtype=torch.bool)
     for term in stencil.terms:
         top, left = 1 + term.dy, 1 + term.dx
-        taps[term.target, term.source, top, left] = term.tap
         unread[term.source, top : top + TILE_HEIGHT, left : left + TILE_WIDTH] = False
 
     origins = _tile_origins(source if stencil.source_scale == 1 else target, device)
@@ -170,15 +214,8 @@ def _seam_passes(stencil: Stencil, source: Grid, target: Grid, device: torch.dev
         part = table[[0, *range(1 + start, 1 + start + len(some))]]
         part = part[:, (part[1:] >= 0).any(0)]
         part = part[:, np.lexsort(part[1:] >= 0)]  # like pixels together: kernels skip empty runs
-        padding = -part.shape[1] % (TILE_HEIGHT * TILE_WIDTH)
-        part = np.pad(part, ((0, 0), (0, padding)), constant_values=-1)
-        tiles = (
-            torch.from_numpy(part).reshape(len(part), -1, TILE_HEIGHT, TILE_WIDTH).swapaxes(0, 1)
-        )
-        sources = torch.nn.functional.pad(tiles[:, 1:], (1, 1, 1, 1), value=-1)
         taps = np.full((1, len(some), 3, 3), -1, np.int8)
         taps[0, :, 1, 1] = some % len(stencil.terms)
-        passes.append(
-            Pass(sources.contiguous().to(device), tiles[:, :1].contiguous().to(device), taps)
-        )
+        listed = torch.from_numpy(part).to(device)
+        passes.append(_listed_pass(listed[1:], listed[:1], taps))
     return passes

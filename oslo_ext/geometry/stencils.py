@@ -21,6 +21,11 @@ class Stencil(NamedTuple):
     source_scale: int = 1  # 2 where that grid is the finer one
     target_scale: int = 1
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it stays within a pixel and its children."""
+        return not any(term.dx or term.dy for term in self.terms)
+
     def reversed(self) -> "Stencil":
         """The adjoint, wherever the frame does not turn between the two pixels."""
         terms = tuple(Term(t.source, t.target, -t.dx, -t.dy, t.tap) for t in self.terms)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..geometry.grid import Grid, npix_of
-from ..geometry.plans import children_table
+from ..geometry.plans import children_table, parents_in_line
 from . import native, tables
 from .layout import empty_signal, pixel_major
 from .registry import Op, attach_derivative, define_op, keep_grids, run
@@ -22,14 +22,14 @@ def _kernel(x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, 
     def build() -> tuple[Any, list[Tensor]]:
         children = Grid.from_key(fine)
         table = children_table(Grid.from_key(coarse), children, x.device)
-        return (table, children.npix), [table]
+        return (table, children.npix, parents_in_line(table, children)), [table]
 
     out = _output(x, guide, mode, coarse, fine, up)
     if out.numel():
         x = pixel_major(x)
-        table, rows = tables.cached(("children", coarse, fine), x.device, build)
+        family = tables.cached(("children", coarse, fine), x.device, build)
         guide = None if guide is None else pixel_major(guide)
-        native.launch("hierarchy", *((x, out) if up else (out, x)), guide, table, rows, mode, up)
+        native.launch("hierarchy", *((x, out) if up else (out, x)), guide, *family, mode, up)
     return out
 
 
