@@ -105,6 +105,43 @@ def test_a_bad_pixel_reaches_only_its_taps_of_the_weight_gradient(bad, channels)
     assert_matches(actual, clean, 1e-4)
 
 
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (2, 2), (1, 1)])
+@pytest.mark.parametrize(("ins", "outs"), [(34, 40), (18, 17), (33, 64)])
+def test_bfloat16_in_pairs_of_channels_and_of_pixels(ins, outs, size, stride):
+    with conv_kernel("direct"):
+        check_conv(ragged(8), ins, outs, size, stride, dtype=torch.bfloat16)
+
+
+def test_a_pair_is_not_taken_for_a_denormal_float():
+    x = torch.randn(1, 64, 48).bfloat16()
+    x[:, 1::2] = 0
+    torch.set_flush_denormal(True)
+    try:
+        out = functional.sphere_conv2d(x, torch.eye(64).bfloat16()[..., None, None])
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(out, x)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_few_channels_are_pooled_and_shuffled_many_pixels_at_a_time(seed):
+    rng = random.Random(seed)
+    torch.set_num_threads(rng.choice([1, 3]))
+    name = ["avg_pool2d", "max_pool2d", "pixel_unshuffle", "pixel_shuffle", "upsample"][seed % 5]
+    rectangle = Grid.block(64, 5, range(2, 44), range(4, 10))
+    grid = rng.choice([Grid(16), Grid(38, "xy"), Grid(6, "xy"), Grid.patch(32, 8, 3), rectangle])
+    channels, dtype = rng.choice([1, 2, 3, 4, 5, 8, 16]), rng.choice(DTYPES)
+    npix = grid.coarser().npix if name in ("pixel_shuffle", "upsample") else grid.npix
+    x = torch.randn(3, npix, channels * (4 if name == "pixel_shuffle" else 1)).to(dtype).mT
+    assert_matches_with_gradients(
+        lambda x: getattr(functional, f"sphere_{name}")(x, grid),
+        lambda x: getattr(reference, f"sphere_{name}")(x, grid),
+        [x],
+        "cpu",
+        TOLERANCE[dtype],
+    )
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_pixel_major_keeps_every_value(dtype):
     torch.set_num_threads(3)
@@ -116,7 +153,16 @@ def test_pixel_major_keeps_every_value(dtype):
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int64, torch.bool], ids=str)
 def test_reorder_keeps_values_and_layout(dtype):
     rows = healpy.ring2nest(16, range(3072))
-    for shape in (3072,), (3072, 3), (2, 3072, 37), (2, 2, 3072, 32), (0, 3072, 3):
+    for shape in (
+        (3072,),
+        (3072, 3),
+        (2, 3072, 37),
+        (3072, 2),
+        (3072, 8),
+        (3072, 13),
+        (2, 2, 3072, 32),
+        (0, 3072, 3),
+    ):
         x = (torch.randn(shape) * 2).to(dtype)
         x = x.mT if x.dim() > 1 else x
         for signal in x, x.contiguous():

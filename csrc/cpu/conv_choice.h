@@ -27,9 +27,11 @@ inline Choice choose_kernel(const std::string& asked, Dtype dtype, const Pass& p
   const double tiles = double(out.batch) * pass.tiles;
   const double pixels = double(out.batch) * out.rows / targets;
 
-  const double copied = weight_grad || element_bytes(dtype) == 2 ? 3 + 2 * in_vectors : 0;
-  const double per_pixel =
-      taps * (out_vectors * (ins + 2) / 2 + 2 + copied) + targets * out_vectors * 5;
+  const bool paired = multiplies_pairs(dtype, weight, weight_grad);
+  const bool copies = weight_grad || (element_bytes(dtype) == 2 && !paired);
+  const double depth = paired ? ins / 2 : ins, copied = copies ? 1 + (1 + paired) * in_vectors : 0;
+  const double per_pixel = taps * (std::max(out_vectors / 2, 0.7) * (depth + 2) + 1.5 + copied) +
+                           targets * (5 + 3 * out_vectors);
   Choice best{Kernel::direct,
               std::max<double>(pixels, kTileRows) * per_pixel + taps * ins * out_vectors * 8};
   if (dtype == Dtype::float64) return best;
@@ -37,8 +39,8 @@ inline Choice choose_kernel(const std::string& asked, Dtype dtype, const Pass& p
   if (std::min(ins, outs) <= kStep) {
     const double products =
         taps * ins * (weight_grad ? round_up(weight.out_channels, kStep / 4) : outs);
-    const double per_place = products * 0.62 / kStep + sources * (ins == 1 ? 4 : in_vectors * 12) +
-                             targets * out_vectors * 7;
+    const double per_place =
+        products * 0.75 / kStep + sources * (3 + 0.6 * ins) + targets * (3 + 0.8 * outs);
     const double cycles = tiles * kTilePixels * per_place + 2 * products;
     if (cycles < best.cycles) best = {Kernel::thin, cycles};
   }

@@ -12,7 +12,7 @@ namespace {
 constexpr int kGroupPatches = 8, kGroupPixels = kGroupPatches * kPatchPixels;
 
 // Adds inputs^T grads to `sums`, whose row for (term, input channel) is (tap, input channel).
-template <class A>
+template <bool kPaired, class A>
 __attribute__((noinline)) void add_products(const std::vector<Stencil::Term>& terms, int ins,
                                             const A* inputs, int64_t stride, const A* grads,
                                             int pixels, int columns, A* sums,
@@ -23,8 +23,8 @@ __attribute__((noinline)) void add_products(const std::vector<Stencil::Term>& te
     visit_width<A>(columns, [&](auto vectors) OSLO_INLINE_LAMBDA {
       RegisterTile<A, vectors> tile;
       tile.clear();
-      tile.multiply([&](int r, int64_t k) { return inputs[k * stride + first + r]; }, grads, pixels,
-                    lines);
+      tile.template multiply<kPaired>(
+          [&](int r, int64_t k) { return inputs[k * stride + first + r]; }, grads, pixels, lines);
       lines.fetch_all();
       OSLO_UNROLLED
       for (int r = 0; r < kTileRows; ++r) {
@@ -39,34 +39,32 @@ __attribute__((noinline)) void add_products(const std::vector<Stencil::Term>& te
   }
 }
 
+// Writes whole vectors, with zeros beyond `count`.
 template <class T>
-void copy_inputs(const std::vector<Stencil::Term>& terms, PixelList& pixels, const int32_t* targets,
-                 int ins, Accumulator<T>* inputs, int64_t stride) {
+OSLO_INLINE void copy_rows(const void* const* rows, int size, int first, int count,
+                           Accumulator<T>* to, int64_t stride) {
+  for (int done = 0; done < count; done += kLanes<T>) {
+    const int lanes = std::min(kLanes<T>, count - done);
+    for (int64_t n = 0; n < size; ++n) {
+      store(to + n * stride + done, load(static_cast<const T*>(rows[n]) + first + done, lanes));
+    }
+  }
+}
+
+template <class T>
+__attribute__((noinline)) void copy_inputs(const std::vector<Stencil::Term>& terms,
+                                           PixelList& pixels, const void* const* targets, int ins,
+                                           Accumulator<T>* inputs, int64_t stride) {
+  for (size_t n = 0; n < terms.size(); ++n) {
+    copy_rows<T>(pixels.sources(terms[n].read), pixels.size(), 0, ins, inputs + n * ins, stride);
+  }
+  // Without a target the gradient is zero, but a NaN among the inputs would still count.
   for (int n = 0; n < pixels.size(); ++n) {
-    Accumulator<T>* to = inputs + n * stride;
-    for (const Stencil::Term& term : terms) {
-      const void* const row = targets[n] < 0 ? pixels.zeros() : pixels.sources(term.read)[n];
-      convert(to, static_cast<const T*>(row), ins);
-      to += ins;
-    }
-    for (int i = 0; i < kTileRows; i += kLanes<T>) store(to + i, Vector<T>{});
+    if (targets[n] == pixels.targets().spare()) std::fill_n(inputs + n * stride, stride, 0);
   }
 }
 
-template <class T>
-void copy_grads(const Rows& grad, const PixelList& pixels, const int32_t* targets, int channel,
-                int columns, Accumulator<T>* grads) {
-  for (int column = 0; column < columns; column += kLanes<T>) {
-    const int count = std::min(kLanes<T>, columns - column);
-    for (int n = 0; n < pixels.size(); ++n) {
-      const T* const row = grad.row<T>(pixels.sample(n), std::max(targets[n], 0));
-      store(grads + n * kSlab<T> + column,
-            targets[n] < 0 ? Vector<T>{} : load(row + channel + column, count));
-    }
-  }
-}
-
-template <class T>
+template <class T, bool kPaired>
 void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
                  const Context& context) {
   using A = Accumulator<T>;
@@ -81,7 +79,7 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
   sums.compute([&](int part, Range range, Range share) {
     A* const grads = buffers[omp_get_thread_num()];
     A* const inputs = grads + kGroupPixels * kSlab<A>;
-    PixelList pixels(step.pass, stencil, step.x, dtype, kGroupPatches);
+    PixelList pixels(step.pass, stencil, dtype, kGroupPatches, step.x, step.grad_out);
     Prefetcher prefetcher(step.pass, dtype, step.x, step.grad_out);
     for (int64_t first = range.begin; first < range.end; first += kGroupPatches) {
       const int64_t end = std::min(first + kGroupPatches, range.end);
@@ -89,13 +87,18 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
       prefetcher.start(patches, {end, std::min(end + kGroupPatches, range.end)},
                        share.size() * ceil_div(w.taps * ins, kTileRows));
       for (int q = 0; q < step.pass.target_planes; ++q) {
-        copy_inputs<T>(stencil.terms[q], pixels, pixels.targets(q), ins, inputs, stride);
+        const void* const* const targets = pixels.targets().rows() + q * pixels.capacity();
+        copy_inputs<T>(stencil.terms[q], pixels, targets, ins, inputs, stride);
+        if constexpr (kPaired)
+          pair_rows(inputs, pixels.size(), stencil.terms[q].size() * ins, stride);
         for (int slab = share.begin; slab < share.end; ++slab) {
           const int channel = slab * kSlab<A>;
           const int columns = std::min(kSlab<A>, w.out_channels - channel);
-          copy_grads<T>(step.grad_out, pixels, pixels.targets(q), channel, columns, grads);
-          add_products(stencil.terms[q], ins, inputs, stride, grads, pixels.size(), columns,
-                       sums.slab(part, slab), prefetcher);
+          copy_rows<T>(targets, pixels.size(), channel, columns, grads, kSlab<A>);
+          if constexpr (kPaired) pair_rows(grads, pixels.size(), columns, kSlab<A>);
+          add_products<kPaired>(stencil.terms[q], ins, inputs, stride, grads,
+                                ceil_div(pixels.size(), 1 + kPaired), columns,
+                                sums.slab(part, slab), prefetcher);
         }
       }
     }
@@ -106,8 +109,11 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
 
 void direct_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
                         const Context& context) {
-  visit_floating(
-      dtype, [&](auto element) { weight_grad<decltype(element)>(step, dtype, patches, context); });
+  visit_floating(dtype, [&](auto element) {
+    using T = decltype(element);
+    const bool paired = multiplies_pairs(dtype, step.grad_weight, true);
+    (paired ? weight_grad<T, kCanPair<T>> : weight_grad<T, false>)(step, dtype, patches, context);
+  });
 }
 
 }  // namespace OSLO_ISA

@@ -3,7 +3,7 @@
 // matrix are broadcast. The right matrix is a slab: rows of kSlab<A> adjacent columns.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/conv_pairs.h"
 
 namespace oslo {
 inline namespace OSLO_ISA {
@@ -49,8 +49,9 @@ struct RegisterTile {
   }
 
   // Adds left(row, k) * slab[k] for each k below `depth`. It prefetches one of `lines` for each k,
-  // since a burst would fill the miss queue and stall.
-  template <class Left>
+  // since a burst would fill the miss queue and stall. With `kPaired`, each element of either side
+  // is two bfloat16 values: see conv_pairs.h.
+  template <bool kPaired = false, class Left>
   OSLO_INLINE void multiply(Left&& left, const A* slab, int64_t depth, Lines& lines) {
     for (int64_t k = 0; k < depth; ++k, slab += kSlab<A>) {
       if (lines.count > 0) lines.fetch_one();
@@ -61,7 +62,10 @@ struct RegisterTile {
       for (int r = 0; r < kRows; ++r) {
         const A factor = left(r, k);
         OSLO_UNROLLED
-        for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * right[v];
+        for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kPaired) add_pair_products(sums[r][v], splat(factor), right[v]);
+          if constexpr (!kPaired) sums[r][v] += factor * right[v];
+        }
       }
     }
   }

@@ -23,6 +23,9 @@ struct Patch {
   const int32_t* targets(const Pass& pass, int plane) const {
     return pass.outputs(tile, plane) + y * kTileWidth + x;
   }
+  bool is_beside(const Patch& left) const {
+    return sample == left.sample && tile == left.tile && y == left.y && x == left.x + kPatch;
+  }
 };
 
 using Patches = std::vector<Patch>;
@@ -49,6 +52,12 @@ class RowAddresses {
         to[i] = reinterpret_cast<const T*>(rows[i] < 0 ? absent_ : base_ + rows[i] * stride_);
       }
     }
+  }
+
+  // A rectangle of a table whose lines are `pitch` apart.
+  template <int kHeight, int kWidth, class T>
+  OSLO_INLINE void write(const int32_t* rows, int pitch, const T** to) const {
+    for (int y = 0; y < kHeight; ++y) write<kWidth>(rows + y * pitch, to + y * kWidth);
   }
 
  private:

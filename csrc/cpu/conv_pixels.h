@@ -2,8 +2,8 @@
 // gaps, with the address of every row that they read.
 #pragma once
 
+#include "cpu/conv_epilogue.h"
 #include "cpu/conv_gemm.h"
-#include "cpu/conv_kernels.h"
 #include "cpu/conv_schedule.h"
 
 namespace oslo {
@@ -39,7 +39,9 @@ struct Stencil {
 
 class PixelList {
  public:
-  PixelList(const Pass& pass, const Stencil& stencil, const Rows& x, Dtype dtype, int most_patches)
+  // `written` and `residual` are indexed by the pass's targets.
+  PixelList(const Pass& pass, const Stencil& stencil, Dtype dtype, int most_patches, const Rows& x,
+            const Rows& written, const Rows& residual = {})
       : pass_(pass),
         stencil_(stencil),
         x_(x),
@@ -47,13 +49,13 @@ class PixelList {
         capacity_(most_patches * kPatchPixels + kTileRows),
         zeros_(x.channels),
         sources_(stencil.reads.size() * capacity_),
-        targets_(pass.target_planes * capacity_),
-        samples_(capacity_) {}
+        targets_(written, residual, dtype, pass.target_planes * capacity_) {}
 
   int size() const { return size_; }
-  int sample(int pixel) const { return samples_[pixel]; }
-  const int32_t* targets(int plane) const { return &targets_[plane * capacity_]; }
-  // Padded to whole register tiles. An absent row is `zeros()`.
+  // Each read and each target plane has a list this long, padded to whole register tiles.
+  int capacity() const { return capacity_; }
+  const Targets& targets() const { return targets_; }
+  // An absent row is `zeros()`.
   const void** sources(int read) { return &sources_[read * capacity_]; }
   const void* zeros() const { return zeros_.data(); }
 
@@ -61,53 +63,57 @@ class PixelList {
     size_ = 0;
     for (int64_t n = range.begin; n < range.end; ++n) {
       const Patch& patch = patches[n];
-      if (is_full(patch)) {
-        append<kPatch>(patch, 0, 0);
-        continue;
-      }
-      for (int y = 0; y < kPatch; ++y) {
-        for (int x = 0; x < kPatch; ++x) {
-          bool writes = false;
-          for (int q = 0; q < pass_.target_planes; ++q) {
-            writes |= patch.targets(pass_, q)[y * kTileWidth + x] >= 0;
-          }
-          if (writes) append<1>(patch, y, x);
-        }
+      if (n + 1 < range.end && patches[n + 1].is_beside(patch) && is_full<kTileWidth>(patch)) {
+        append<kPatch, kTileWidth>(patch, 0, 0);
+        ++n;
+      } else if (is_full<kPatch>(patch)) {
+        append<kPatch, kPatch>(patch, 0, 0);
+      } else {
+        append_some(patch);
       }
     }
     for (size_t read = 0; read < stencil_.reads.size(); ++read) {
       std::fill_n(sources(read) + size_, kTileRows, zeros());
     }
+    for (int q = 0; q < pass_.target_planes; ++q) targets_.clear(q * capacity_ + size_, kTileRows);
   }
 
  private:
+  template <int kWidth>
   bool is_full(const Patch& patch) const {
     int32_t signs = 0;
     for (int y = 0; y < kPatch; ++y) {
-      for (int x = 0; x < kPatch; ++x) signs |= patch.targets(pass_, 0)[y * kTileWidth + x];
+      for (int x = 0; x < kWidth; ++x) signs |= patch.targets(pass_, 0)[y * kTileWidth + x];
     }
     return signs >= 0;
   }
 
-  // Adds a square of places.
-  template <int kSide>
+  void append_some(const Patch& patch) {
+    for (int y = 0; y < kPatch; ++y) {
+      for (int x = 0; x < kPatch; ++x) {
+        bool writes = false;
+        for (int q = 0; q < pass_.target_planes; ++q) {
+          writes |= patch.targets(pass_, q)[y * kTileWidth + x] >= 0;
+        }
+        if (writes) append<1, 1>(patch, y, x);
+      }
+    }
+  }
+
+  template <int kHeight, int kWidth>
   void append(const Patch& patch, int top, int left) {
-    const int at = size_;
     const RowAddresses addresses(x_, dtype_, patch.sample, zeros());
-    for (size_t read = 0; read < stencil_.reads.size(); ++read) {
-      const auto [plane, cell] = stencil_.reads[read];
+    const void** to = sources(0) + size_;
+    for (const auto [plane, cell] : stencil_.reads) {
       const int32_t* const cells = patch.sources(pass_, plane) + top * kHaloWidth + left + cell;
-      const void** const to = sources(read) + at;
-      for (int y = 0; y < kSide; ++y)
-        addresses.write<kSide>(cells + y * kHaloWidth, to + y * kSide);
+      addresses.write<kHeight, kWidth>(cells, kHaloWidth, to);
+      to += capacity_;
     }
     for (int q = 0; q < pass_.target_planes; ++q) {
       const int32_t* const rows = patch.targets(pass_, q) + top * kTileWidth + left;
-      int32_t* const to = &targets_[q * capacity_ + at];
-      for (int y = 0; y < kSide; ++y) memcpy(to + y * kSide, rows + y * kTileWidth, 4 * kSide);
+      targets_.write<kHeight, kWidth>(patch.sample, rows, q * capacity_ + size_);
     }
-    std::fill_n(&samples_[at], kSide * kSide, patch.sample);
-    size_ += kSide * kSide;
+    size_ += kHeight * kWidth;
   }
 
   const Pass& pass_;
@@ -118,7 +124,7 @@ class PixelList {
   int size_ = 0;
   const std::vector<double> zeros_;
   std::vector<const void*> sources_;
-  std::vector<int32_t> targets_, samples_;
+  Targets targets_;
 };
 
 }  // namespace OSLO_ISA

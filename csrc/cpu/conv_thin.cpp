@@ -69,9 +69,9 @@ void multiply(const float* images, const Product* products, int count, const flo
 }
 
 template <class T>
-void scatter(const ConvStep& step, int sample, const int32_t* targets, Range outs,
-             const float* sums) {
-  const Epilogue<T> finish(step, outs.begin);
+__attribute__((noinline)) void scatter(const ConvStep& step, const Targets& targets, Range outs,
+                                       const float* sums) {
+  const Epilogue<T> finish(step, targets, outs.begin);
   for (int cell = 0; cell < kTilePixels; cell += kChunk) {
     Floats block[kChunk];
     OSLO_UNROLLED
@@ -79,9 +79,9 @@ void scatter(const ConvStep& step, int sample, const int32_t* targets, Range out
       block[i] = i < outs.size() ? load(sums + i * Core::kStride + cell) : Floats{};
     }
     interleave(block);
-    const int32_t* const column = targets + Core::kTableIndex[cell];
-    OSLO_ROLLED
-    for (int i = 0; i < kChunk; ++i) finish(sample, column[i * kTileWidth], block[i]);
+    const int64_t top = Core::kTableIndex[cell];
+    OSLO_UNROLLED
+    for (int i = 0; i < kChunk; ++i) finish(top + i * kTileWidth, block + i);
   }
 }
 
@@ -130,10 +130,12 @@ void thin_conv(const ConvStep& step, Dtype dtype, const Context& context) {
     float* const sums = buffers[omp_get_thread_num()];
     InputImages images(pass, step.x, dtype, sums + kChunk * Core::kStride);
     Prefetcher prefetcher(pass, dtype, step.x, step.out, step.residual);
+    Targets targets(step.out, step.residual, dtype, kTilePixels);
     schedule.share_out([&](int64_t index, Range) {
       const int sample = index / pass.tiles, tile = index % pass.tiles;
       prefetcher.start_tile(std::min(index + 1, tiles - 1), steps);
       for (int q = 0; q < pass.target_planes; ++q) {
+        targets.write<kTileHeight, kTileWidth>(sample, pass.outputs(tile, q), 0);
         for (int out = 0; out < outs; out += kChunk) {
           const Range written = chunk_from(out, outs);
           for (int in = 0; in < ins; in += kChunk) {
@@ -152,7 +154,7 @@ void thin_conv(const ConvStep& step, Dtype dtype, const Context& context) {
             }
           }
           visit_narrow(dtype, [&](auto element) {
-            scatter<decltype(element)>(step, sample, pass.outputs(tile, q), written, sums);
+            scatter<decltype(element)>(step, targets, written, sums);
           });
         }
       }

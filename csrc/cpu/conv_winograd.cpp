@@ -52,12 +52,15 @@ class Worker {
       : layer_(layer),
         step_(layer.step),
         layout_(layer.layout),
+        most_(most_patches),
         sums_stride_(odd_lines<float>(most_patches * kColumns)),
         packed_(buffer),
         sums_(packed_ + layer.packed_size()),
         inputs_(sums_ + kPoints * sums_stride_),
         transform_input_(step_.pass, step_.x, layer.dtype, layout_),
-        prefetcher_(step_.pass, layer.dtype, step_.x, step_.out, step_.residual) {}
+        prefetcher_(step_.pass, layer.dtype, step_.x, step_.out, step_.residual),
+        targets_(step_.out, step_.residual, layer.dtype,
+                 step_.pass.target_planes * most_ * kPatchPixels) {}
 
   static int64_t buffer_size(const Layer& layer, int most_patches) {
     return layer.packed_size() + kPoints * odd_lines<float>(most_patches * kColumns) +
@@ -87,10 +90,16 @@ class Worker {
 
   // Takes up a group, and marks its patches that are not tame in `wild`, unless that is null.
   void transform_inputs(const Patch* patches, int count, uint8_t* wild) {
-    patches_ = patches, count_ = count;
+    count_ = count;
     for (int n = 0; n < round_up(count, kTileRows); ++n) {
       const bool tame = transform_input_(patches[std::min(n, count - 1)], inputs_, n);
       if (!tame && wild && n < count) wild[n] = true;
+    }
+    for (int q = 0; q < step_.pass.target_planes; ++q) {
+      for (int n = 0; n < count; ++n) {
+        targets_.write<kPatch, kPatch>(patches[n].sample, patches[n].targets(step_.pass, q),
+                                       (q * most_ + n) * kPatchPixels);
+      }
     }
   }
 
@@ -141,13 +150,12 @@ class Worker {
     started_ = 0;
     visit_narrow(layer_.dtype, [&](auto element) {
       for (int column = 0; column < layer_.columns(slab); column += kStep) {
-        const Epilogue<decltype(element)> finish(step_, slab * kColumns + column);
+        const Epilogue<decltype(element)> finish(step_, targets_, slab * kColumns + column);
         for (int n = 0; n < count_; ++n) {
-          const int32_t* const targets = patches_[n].targets(step_.pass, q);
-          const int sample = patches_[n].sample;
+          const int64_t first = (q * most_ + n) * kPatchPixels;
           transform<PointsToOutputs>(PointReader{sums_ + n * kColumns + column, stride},
                                      [&](int x, int y, Floats value) OSLO_INLINE_LAMBDA {
-                                       finish(sample, targets[y * kTileWidth + x], value);
+                                       finish(first + y * kPatch + x, &value);
                                      });
         }
       }
@@ -158,11 +166,12 @@ class Worker {
   const Layer& layer_;
   const ConvStep& step_;
   const InputLayout layout_;
+  const int most_;
   const int64_t sums_stride_;
   float *const packed_, *const sums_, *const inputs_;
   InputTransform transform_input_;
   Prefetcher prefetcher_;
-  const Patch* patches_ = nullptr;
+  Targets targets_;
   int count_ = 0;
   uint64_t started_ = 0;  // the points whose sums hold something
 };
