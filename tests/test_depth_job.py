@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 from oslo_ext import PCNN, SRCNN, denoise_depth
+from oslo_ext.jobs import depth as depth_job
 from oslo_ext.jobs.depth_noise import estimate_noise
 
 
@@ -37,6 +39,25 @@ def test_every_shipped_network_works():
     clean = scene()
     for model in (SRCNN.pretrained(), PCNN.pretrained(bilateral=False)):
         assert rms(denoise_depth(with_noise(clean, 20), 20, model=model) - clean) < 20 / 5
+
+
+def test_the_callers_model_stays_on_its_device(monkeypatch):
+    seen = []
+    monkeypatch.setattr(depth_job, "pick_device", torch.device)
+    monkeypatch.setattr(depth_job, "_change", lambda d, _, model, __: seen.append(model) or 0 * d)
+    model = PCNN.pretrained()
+    for device in ("meta", "cpu"):
+        denoise_depth(scene(9, 9), 20, model=model, device=device)
+    assert seen[0].first.head.weight.is_meta and seen[1] is model
+    assert all(weight.is_cpu for weight in model.parameters())
+
+
+def test_a_model_of_another_type_runs_as_float32_and_keeps_its_type():
+    noisy, model = with_noise(scene(30, 40), 20), PCNN.pretrained().double()
+    np.testing.assert_array_equal(denoise_depth(noisy, 20, model=model), denoise_depth(noisy, 20))
+    assert model.first.head.weight.dtype == torch.float64
+    with pytest.raises(TypeError, match="a PCNN or an SRCNN, not str"):
+        denoise_depth(noisy, model="pcnn.safetensors")
 
 
 @pytest.mark.parametrize("sigma", [2, 15, 50])

@@ -1,7 +1,5 @@
 """Denoises a depth map."""
 
-from functools import cache
-
 import numpy as np
 import torch
 
@@ -10,7 +8,7 @@ from ..models.srcnn import DepthDenoiser
 from .arrays import add_change, check_sigma, real_array
 from .depth_holes import default_valid, fill_small_holes
 from .depth_noise import NoiseCurve, estimate_noise
-from .devices import pick_device
+from .devices import pick_device, placed_on, shipped_on
 
 # Times the noise. Beyond it lie only markers of "no data", which float32 may not hold.
 _LARGEST = 1e30
@@ -35,7 +33,7 @@ def denoise_depth(
         valid: true where a pixel holds a measurement. By default, where it is positive. A pixel
             that is not finite, or is masked in a masked array, is always a hole.
         fill_holes: fills holes up to 16 pixels wide from their nearest valid pixels.
-        model: by default the shipped PCNN. It is moved to `device`.
+        model: by default the shipped PCNN. Yours is left as it is, and copied if it is elsewhere.
         device: by default a GPU if there is one.
     """
     result = real_array(depth, "depth").copy()
@@ -44,6 +42,7 @@ def denoise_depth(
         raise ValueError(f"a depth map is (height, width), not {plain.shape}")
     check_sigma(sigma)
     device = pick_device(device)
+    model = _model_on(device, model)
     known = _known(plain, valid) & ~np.ma.getmaskarray(depth)
     if not known.any():
         return result
@@ -55,7 +54,7 @@ def denoise_depth(
         else:
             noise = NoiseCurve.constant(values, sigma) if sigma else None
         if noise is not None:
-            add_change(plain, _change(values, noise, model or _shipped(device), device))
+            add_change(plain, _change(values, noise, model, device))
     if valid is None:  # no pixel may turn into a hole
         np.copyto(plain, np.asarray(depth), where=known & (plain <= 0))
     if fill_holes:
@@ -75,9 +74,12 @@ def _known(depth: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
     return (valid != 0) & np.isfinite(depth)
 
 
-@cache
-def _shipped(device: torch.device) -> PCNN:
-    return PCNN.pretrained().to(device)
+def _model_on(device: torch.device, model: DepthDenoiser | None) -> DepthDenoiser:
+    if model is None:
+        return shipped_on(device, PCNN)
+    if not isinstance(model, DepthDenoiser):
+        raise TypeError(f"model must be a PCNN or an SRCNN, not {type(model).__name__}")
+    return placed_on(device, model)
 
 
 def _change(
@@ -87,5 +89,5 @@ def _change(
     units[abs(units) > _LARGEST] = np.nan
     noisy = torch.from_numpy(units.astype(np.float32)).to(device)
     with torch.no_grad():
-        change = model.to(device).denoise(noisy[None, None])[0, 0] - noisy
+        change = model.denoise(noisy[None, None])[0, 0] - noisy
     return noise.to_depth(units + change.cpu().numpy()) - depth

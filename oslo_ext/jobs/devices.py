@@ -1,10 +1,16 @@
 """Where a job runs."""
 
+import copy
 import os
+from functools import cache
+from typing import TypeVar
 
 import torch
 
+from ..models.stored import StoredModel
 from ..ops import native
+
+Model = TypeVar("Model", bound=StoredModel)
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -27,3 +33,16 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     if index is None:
         index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % count
     return torch.device("cuda", index)
+
+
+@cache
+def shipped_on(device: torch.device, kind: type[Model]) -> Model:
+    with torch.inference_mode(False):  # it outlives the caller's mode
+        return kind.pretrained().to(device)
+
+
+def placed_on(device: torch.device, model: Model) -> Model:
+    """The caller's model is never changed: one that is elsewhere, or not float32, is copied."""
+    if all((p.device, p.dtype) == (device, torch.float32) for p in model.parameters()):
+        return model
+    return copy.deepcopy(model).to(device, torch.float32)

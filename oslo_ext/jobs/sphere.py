@@ -1,9 +1,8 @@
 """Runs a SphereDRUNet over a whole sphere in bounded memory."""
 
-import copy
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from ..models.drunet import SphereDRUNet
 from ..ops.recycling import recycled_signals
 from .arrays import check_sigma
 from .blocks import Block, cut
+from .devices import placed_on, shipped_on
 from .noise_map import for_each_pixel
 
 _CPU_BYTES = 2 << 30  # for the network's features
@@ -36,21 +36,13 @@ def bounded(level: float) -> float:
     return min(max(level, 1e-15), 1e15)
 
 
-@cache
-def _shipped(device: torch.device) -> SphereDRUNet:
-    with torch.inference_mode(False):
-        return SphereDRUNet.pretrained().to(device)
-
-
 def model_on(device: torch.device, model: SphereDRUNet | None) -> SphereDRUNet:
     """The shipped model, or the caller's, which is left where it is."""
     if model is None:
-        return _shipped(device)
+        return shipped_on(device, SphereDRUNet)
     if not isinstance(model, SphereDRUNet) or model.channels not in (1, 3):
         raise TypeError("model must be a SphereDRUNet of 1 or 3 channels: see SphereDRUNet.load")
-    if (model.head.weight.device, model.head.weight.dtype) == (device, torch.float32):
-        return model
-    return copy.deepcopy(model).to(device, torch.float32)
+    return placed_on(device, model)
 
 
 def nside_step(model: SphereDRUNet) -> int:
