@@ -80,6 +80,18 @@ def test_version_and_info(run):
     assert re.search(r"CPU kernels +(avx512|avx2|portable)", run("info").out)
 
 
+@pytest.mark.parametrize("command", ["info", "denoise in -o out --sigma 0"])
+def test_a_closed_pipe_is_no_error(run, monkeypatch, command):
+    for name in "ab":
+        save(Path("in", f"{name}.png"), PHOTO)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert run(command).err == ""
+    assert files("out") == ([] if command == "info" else ["a.png", "b.png"])
+
+
 @pytest.mark.parametrize(
     "arguments, error",
     [

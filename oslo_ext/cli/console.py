@@ -1,6 +1,7 @@
 """What the commands say, one line at a time."""
 
 import logging
+import os
 import sys
 import warnings
 from typing import TextIO
@@ -33,8 +34,12 @@ def _write(line: str, stream: TextIO) -> None:
     from tqdm import tqdm
 
     encoding = stream.encoding or "utf-8"
-    tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), stream)
-    stream.flush()
+    try:
+        tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), stream)
+        stream.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough; the work goes on
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def quiet_libraries() -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from .console import say
 from .options import add_run_arguments, non_negative
 
 EXAMPLES = """\
@@ -70,16 +71,16 @@ def run(args: argparse.Namespace) -> int:
     methods = {**filters, **{name: partial(denoise, model) for name, model in networks.items()}}
     title, columns = f"PSNR at sigma {args.sigma:g}", [*(Path(name).stem for name in maps), "mean"]
     width = max(map(len, [title, *methods]))
-    print(title.ljust(width), *(f"{name:>8}" for name in columns))
+    say(title.ljust(width) + "".join(f" {name:>8}" for name in columns))
     for name, method in methods.items():
         row = [
             scores.psnr(method(scores.with_noise(clean, args.sigma, seed)), clean)
             for seed, clean in enumerate(maps.values())
         ]
         cells = zip([*row, fmean(row)], columns, strict=True)
-        print(name.ljust(width), *(f"{x:{max(len(head), 8)}.2f}" for x, head in cells), flush=True)
+        say(name.ljust(width) + "".join(f" {x:{max(len(head), 8)}.2f}" for x, head in cells))
     if not args.quiet:
-        print(f"\nTuned on {args.tune_on or 'generated scenes'}:")
+        say(f"\nTuned on {args.tune_on or 'generated scenes'}:")
         for name, tuned in filters.items():
-            print(f"  {name}:", ", ".join(f"{key} {x:g}" for key, x in tuned.keywords.items()))
+            say(f"  {name}: " + ", ".join(f"{key} {x:g}" for key, x in tuned.keywords.items()))
     return 0

@@ -9,6 +9,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from .console import say
 from .options import add_run_arguments
 
 EXAMPLES = """\
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     )
     model = depth.train_pcnn(trainer, args.layers, not args.no_bilateral, recipe, args.output)
     if is_leader():
-        model.save(args.output / "pcnn.safetensors")
+        model.save(weights := args.output / "pcnn.safetensors")
         if not args.quiet:
-            print(f"wrote {args.output / 'pcnn.safetensors'}")
+            say(f"wrote {weights}")
     return 0
