@@ -110,6 +110,8 @@ def test_a_closed_pipe_is_no_error(run, monkeypatch, command):
         ("in.png -o out.png --preview out.png", "both the result and its preview"),
         ("in.png -o out.png --preview in.png --overwrite", "one of the inputs"),
         ("in.png -o out.png --preview look.exr", "a preview is written as"),
+        ("--preview square.png in.png -o out/", "--preview after the inputs"),
+        ("--preview square.png in.png -o out/ --overwrite", "--preview after the inputs"),
         ("in.png square.png -o out.png", "need a folder"),
         ("square.png -o out.png", "not 2:1.*--fov"),
     ],
@@ -173,6 +175,25 @@ def test_a_full_disk_leaves_the_old_file(run, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     run("denoise in.png -o in.png --sigma 0 --overwrite", error="in.png: No space left")
     assert (files(), Path("in.png").read_bytes()) == (["in.png"], before)
+
+
+def test_a_preview_replaces_an_earlier_one_or_goes_into_a_folder(run):
+    save(Path("in.png"), PHOTO)
+    Path("look.png").touch()
+    for preview in ("look.png", "look.png", "looks.v2/"):
+        run(f"denoise --preview {preview} in.png -o out.png --sigma 0 --overwrite")
+    assert files() == ["in.png", "look.png", "looks.v2/in.png.preview.png", "out.png"]
+
+
+def test_a_preview_that_fails_is_named_and_hides_no_warning(run, monkeypatch):
+    def full_after_one(descriptor):
+        if Path("out.jpg").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    save(Path("in.png"), random_pixels((8, 16, 4)))
+    monkeypatch.setattr(os, "fsync", full_after_one)
+    printed = run("denoise in.png -o out.jpg --sigma 0 --preview a.png", error="a.png: No space")
+    assert "does not carry over the alpha channel" in printed.err
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

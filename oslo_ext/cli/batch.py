@@ -80,26 +80,31 @@ def _still_to_do(tasks: list[Task]) -> list[Task]:
 def _read(task: Task, args: argparse.Namespace, open_item: Opener) -> Item:
     for path in task.outputs:
         check_free(path, args.overwrite)
-    if task.preview:
-        from ..files.preview import check_preview_output
-
-        check_preview_output(task.preview)
     return open_item(task, args)
 
 
-def _write(task: Task, args: argparse.Namespace, item: Item) -> list[str]:
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """Errors name the output, not the hidden file that becomes it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise OSError(error.errno or errno.EIO, error.strerror or error, path) from error
+
+
+def _write(task: Task, args: argparse.Namespace, item: Item) -> None:
     for path in task.outputs:
         check_free(path, args.overwrite)  # again, since the work may have taken minutes
-        path.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with _writing(task.target):
         lost = item.write(task.target)
-        if task.preview:
-            from ..files.preview import write_preview
+    if lost:
+        warn(f"{task.target} does not carry over {', '.join(lost)}")
+    if task.preview:
+        from ..files.preview import write_preview
 
+        with _writing(task.preview):
             write_preview(task.preview, item.picture())
-    except OSError as error:
-        raise OSError(error.errno or errno.EIO, error.strerror or error, task.target) from error
-    return lost
 
 
 def _process(
@@ -109,8 +114,7 @@ def _process(
 
     def finish(task: Task, item: Item, seconds: float) -> None:
         with tally.isolated(task):
-            if lost := _write(task, args, item):
-                warn(f"{task.target} does not carry over {', '.join(lost)}")
+            _write(task, args, item)
             tally.written += 1
             if not args.quiet:
                 say(f"{task.source} -> {task.target} ({seconds:.1f} s)")

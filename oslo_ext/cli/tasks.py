@@ -89,11 +89,27 @@ def check_free(path: Path, overwrite: bool) -> None:
         raise ValueError(f"{path} exists: add --overwrite to replace it")
 
 
+def _names_a_folder(text: str) -> bool:
+    return Path(text).is_dir() or text.endswith(("/", os.sep))
+
+
+def _check_preview(path: Path) -> None:
+    from ..files.preview import check_preview_output, is_other_picture
+
+    check_preview_output(path)
+    check_folder(path.parent, create=False)
+    if is_other_picture(path):  # in `--preview a.jpg b.jpg`, a.jpg was meant as an input
+        raise ValueError(
+            f"the preview would replace the picture {path}: "
+            "if that is an input, put --preview after the inputs"
+        )
+
+
 def plan(args: argparse.Namespace, suffixes: tuple[str, ...]) -> list[Task]:
     """Folders are searched for files with these `suffixes`, and keep their layout."""
     inputs, output = list(dict.fromkeys(args.inputs)), Path(args.output)
     many = len(inputs) > 1 or inputs[0].is_dir()
-    surely_folder = output.is_dir() or args.output.endswith(("/", os.sep))
+    surely_folder = _names_a_folder(args.output)
     if many and not surely_folder and output.name.lower().endswith(suffixes):
         raise ValueError(f"several inputs need a folder as the output, not {output}")
     to_folder = many or surely_folder or not output.suffix
@@ -109,15 +125,16 @@ def plan(args: argparse.Namespace, suffixes: tuple[str, ...]) -> list[Task]:
                 preview = None
             elif previews is None:
                 preview = Path(f"{target}{_PREVIEW_ENDING}")
-            elif many or previews.is_dir() or not previews.suffix:
+            elif many or _names_a_folder(args.preview) or not previews.suffix:
                 preview = previews / f"{name}{_PREVIEW_ENDING}"
             else:
                 preview = previews
-                check_folder(preview.parent, create=False)
             tasks.append(Task(source, target, preview))
     if not tasks:
         raise ValueError(f"found no files that end in {' '.join(suffixes)}")
     _check_distinct(tasks)
+    if previews and tasks[0].preview == previews:
+        _check_preview(previews)
     if not to_folder:
         check_folder(output.parent, create=False)
     for folder in {path.parent for task in tasks for path in task.outputs}:

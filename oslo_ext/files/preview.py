@@ -5,16 +5,24 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from .formats import format_named_by
+from .formats import format_named_by, read_raster
 from .raster import Raster
 
 _PANEL_WIDTH = 800
+_COLUMN_WIDTH = _PANEL_WIDTH + 4
 _DETAIL_SHAPE = (200, 400)
 
 
 def check_preview_output(path: Path) -> None:
     if format_named_by(path).name not in ("PNG", "JPEG", "WebP", "TIFF"):
         raise ValueError(f"{path}: a preview is written as .png, .jpg, .webp or .tif")
+
+
+def is_other_picture(path: Path) -> bool:
+    """Whether `path` holds something, and that is not an earlier preview."""
+    if not (path.is_file() and path.stat().st_size):
+        return False
+    return read_raster(path)[0].pixels.shape[1] != 2 * _COLUMN_WIDTH
 
 
 def write_preview(path: Path, picture: np.ndarray) -> None:
@@ -32,7 +40,7 @@ def _sheet(*rows: list[np.ndarray]) -> np.ndarray:
     """Rows of (before, after) panels as one labelled picture."""
     columns = []
     for label, panels in zip(("before", "after"), zip(*rows, strict=True), strict=True):
-        title = np.full((28, _PANEL_WIDTH + 4, 3), 255, np.uint8)
+        title = np.full((28, _COLUMN_WIDTH, 3), 255, np.uint8)
         cv2.putText(title, label, (6, 20), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (0, 0, 0), 1, cv2.LINE_AA)
         framed = [
             np.pad(
