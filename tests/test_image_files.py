@@ -154,6 +154,12 @@ def test_orientation_is_honoured_and_kept(tmp_path, orientation):
     assert lost == ["the EXIF tags"]
 
 
+@pytest.mark.parametrize("tags", [b"II*\0", b"MM\0*\0\0", b"II+\0\x08\0\0\0", b"no EXIF at all"])
+def test_broken_exif_is_no_orientation(tmp_path, tags):
+    source = save_tagged(tmp_path / "in.jpg", random_pixels((8, 16, 3)), exif=b"Exif\0\0" + tags)
+    assert read_photo(copy(source, "out.jpg")[0]).pixels.shape == (8, 16, 3)
+
+
 def test_a_gain_map_is_reported_and_nothing_points_at_it(tmp_path):
     tags = packet(
         'GPano:PoseHeadingDegrees="9" xmlns:hdrgm="http://ns.adobe.com/hdr-gain-map/1.0/" '
@@ -180,6 +186,27 @@ def test_a_narrower_format_says_what_it_loses(tmp_path):
         copy(save(tmp_path / "in.hdr", random_pixels((8, 16, 3), "float32")), "clipped.png")
     with pytest.raises(ValueError, match="at most 16383 pixels a side"):
         copy(save(tmp_path / "wide.png", random_pixels((1, 16384))), "wide.webp")
+
+
+def test_radiance_and_premultiplied_alpha_say_what_they_lose(tmp_path):
+    light = random_pixels((8, 16, 3), "float32")
+    assert copy(save(tmp_path / "a.pfm", light), "a.hdr")[1] == ["all but 8 bits of each value"]
+    assert "negative" in copy(save(tmp_path / "b.pfm", light - 0.5), "b.hdr")[1][1]
+    assert copy(tmp_path / "a.hdr", "c.hdr")[1] == []
+    tifffile.imwrite(tmp_path / "d.tif", random_pixels((8, 16, 4)), extrasamples=["assocalpha"])
+    assert "premultiplied" in copy(tmp_path / "d.tif", "d.png")[1][0]
+    assert copy(tmp_path / "d.tif", "e.tif")[1] == []
+
+
+def test_writers_take_a_string_and_refuse_values_of_another_type(tmp_path):
+    grey = random_pixels((4, 8), "uint16")
+    source, target = str(save(tmp_path / "in.pgm", grey)), tmp_path / "out.pgm"
+    for write, like in ((write_photo, read_photo(source)), (write_depth, read_depth(source))):
+        write(str(target), grey, like)
+        for dtype in ("float64", "uint8"):
+            with pytest.raises(TypeError, match=f"holds uint16 values, not {dtype}"):
+                write(target, grey.astype(dtype), like)
+        np.testing.assert_array_equal(load(target), grey, strict=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")
@@ -275,7 +302,12 @@ def test_unusable_images_are_refused_by_name(tmp_path):
         image.save(tmp_path / name, save_all=True, append_images=[image.rotate(180)])
     np.save(tmp_path / "c.npy", np.array([{}], object))
     (tmp_path / "d.jpg").write_text("<html>Not found</html>")
+    image.convert("P").convert("PA").save(tmp_path / "e.tif")
+    with tifffile.TiffWriter(tmp_path / "f.dng") as raw:
+        raw.write(np.asarray(image), subfiletype=1, subifds=1, metadata=None)
+        raw.write(random_pixels((80, 160), "uint16"), photometric="cfa", metadata=None)
     causes = {"a": "convert it to RGB|save it as RGB", "b": "separate files", "c": "objects"}
+    causes |= {"e": "a palette and alpha", "f": "raw file"}
     for path in tmp_path.iterdir():
         with pytest.raises(ValueError, match=causes.get(path.stem, "known format")):
             read_photo(path)

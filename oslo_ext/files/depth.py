@@ -38,8 +38,10 @@ def check_depth_output(depth: DepthFile, path: Path) -> None:
         raise ValueError(f"{path}: {format.name} cannot hold {dtype} depths exactly: use {remedy}")
 
 
-def write_depth(path: Path, values: np.ndarray, like: DepthFile) -> list[str]:
+def write_depth(path: str | os.PathLike[str], values: np.ndarray, like: DepthFile) -> list[str]:
     """Writes `like` again with other values. Returns what `path` could not hold."""
+    like.image.check_type(values)
+    path = Path(path)
     check_depth_output(like, path)
     stored = like.image.stored
     if stored.white:

@@ -1,15 +1,16 @@
 """An image file, upright in memory, that can be written again with other pixels."""
 
+import io
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
 
 from . import xmp
 from .codecs import exr
+from .codecs.tiff_tags import Tag, byte_order, number, read_tags
 from .formats import format_named_by, read_raster
 from .raster import Format, Raster
 
@@ -24,6 +25,7 @@ _TURNS = {
     8: (True, -1, 1),
 }
 _UNDONE_BY = {6: 8, 8: 6}
+_ORIENTATION_TAG = 274
 
 
 def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -32,12 +34,11 @@ def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _orientation(exif: bytes) -> int:
-    tags = Image.Exif()
-    try:
-        tags.load(exif)
-    except SyntaxError:  # viewers show a picture with broken EXIF as it is stored
+    """Broken EXIF has no tags, and viewers show its picture as it is stored."""
+    tag = read_tags(io.BytesIO(exif)).get(_ORIENTATION_TAG)
+    if not isinstance(tag, Tag):
         return 1
-    return tags.get(ExifTags.Base.Orientation, 1)
+    return number(tag.data[: len(tag.data) // tag.items], byte_order(exif))
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ class ImageFile:
         """The value of full brightness: 1 for floats, which may pass it."""
         dtype = self.stored.pixels.dtype
         return 1.0 if dtype.kind == "f" else self.stored.white or np.iinfo(dtype).max
+
+    def check_type(self, values: np.ndarray) -> None:
+        """Values of another type are on another scale. Floats of any width are alike."""
+        dtype = self.stored.pixels.dtype
+        if values.dtype.name != dtype.name and not values.dtype.kind == dtype.kind == "f":
+            raise TypeError(f"{self.path} holds {dtype} values, not {values.dtype}: use astype")
 
     def output_format(self, path: Path) -> Format:
         """The format that `path` will be written in. Raises if it cannot hold this image."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from .codecs.netpbm import PNM
+from .codecs.radiance import RADIANCE
 from .image import ImageFile
 
 
@@ -33,14 +34,21 @@ def output_dtype(photo: ImageFile, path: Path) -> np.dtype:
     return np.dtype(alike[-1])
 
 
-def write_photo(path: Path, pixels: np.ndarray, like: ImageFile) -> list[str]:
+def write_photo(path: str | os.PathLike[str], pixels: np.ndarray, like: ImageFile) -> list[str]:
     """Writes `like` again with other pixels. Returns what `path` could not hold."""
-    dtype, alpha = output_dtype(like, path), like.stored.alpha
+    like.check_type(pixels)
+    path = Path(path)
+    format, dtype, alpha = like.output_format(path), output_dtype(like, path), like.stored.alpha
     lost = [f"all but {8 * dtype.itemsize} bits of each value"] * (dtype.itemsize < pixels.itemsize)
+    if format is RADIANCE and like.format is not RADIANCE:
+        lost = ["all but 8 bits of each value"]
+        lost += ["the negative, NaN or infinite values"] * (
+            not 0 <= pixels.min() <= pixels.max() < np.inf
+        )
     if dtype.kind == "f":
         pixels = pixels.astype(dtype, copy=False)
         alpha = alpha if alpha is None or dtype == like.stored.pixels.dtype else alpha.astype(dtype)
-    elif like.output_format(path) is PNM:
+    elif format is PNM:
         pixels = np.minimum(pixels, like.white)
     elif (white := np.iinfo(dtype).max) != like.white:
         levels = np.rint(np.arange(65536) * (white / like.white)).clip(0, white).astype(dtype)

@@ -28,6 +28,8 @@ def _channels(page: tifffile.TiffPage) -> np.ndarray:
         )
     if page.samplesperpixel > colours + 1 or page.imagedepth > 1:
         raise UnusableFile("it has more channels than grey or RGB with alpha: save those alone")
+    if page.photometric == PHOTOMETRIC.PALETTE and page.samplesperpixel > 1:
+        raise UnusableFile("it has both a palette and alpha: save it as RGB with alpha")
     channels = page.asarray()
     if page.photometric == PHOTOMETRIC.PALETTE:
         palette = np.asarray(page.colormap).T
@@ -40,6 +42,8 @@ def _channels(page: tifffile.TiffPage) -> np.ndarray:
 def _read(path: Path) -> Raster:
     with tifffile.TiffFile(path) as tiff, path.open("rb") as file:
         page = tiff.pages.first
+        if page.is_reduced or page.is_dng:  # the first image of a raw file is a small preview
+            raise UnusableFile("it is a camera's raw file, or a thumbnail: export the full picture")
         check_size(page.imagewidth, page.imagelength)
         if any(
             not (other.aspage().is_reduced or other.aspage().is_mask) for other in tiff.pages[1:]
@@ -65,6 +69,8 @@ def _read(path: Path) -> Raster:
             xmp=xmp,
             icc=icc,
             native=page.extrasamples,
+            native_names=["the mark that its colours are premultiplied by alpha"]
+            * (EXTRASAMPLE.ASSOCALPHA in page.extrasamples),
             lost=lost,
         )
 

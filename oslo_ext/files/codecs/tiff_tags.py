@@ -25,6 +25,10 @@ def byte_order(start: bytes) -> Literal["<", ">"]:
     return ">" if start.startswith(b"MM") else "<"
 
 
+def number(data: bytes, order: str) -> int:
+    return int.from_bytes(data, "big" if order == ">" else "little")
+
+
 def read_tags(file: BinaryIO) -> Directory:
     """The first directory. Tags of unknown type, or that point outside the file, are left out."""
     size = file.seek(0, io.SEEK_END)
@@ -37,25 +41,22 @@ def read_tags(file: BinaryIO) -> Directory:
     order, big = byte_order(header), b"+" in header[2:4]
     counter, entry = (struct.Struct(order + f) for f in (("Q", "HHQ8s") if big else ("H", "HHI4s")))
 
-    def number(data: bytes) -> int:
-        return int.from_bytes(data, "big" if order == ">" else "little")
-
     def directory(start: int, pointer: int) -> Directory:
-        table = read(start + counter.size, number(read(start, counter.size)) * entry.size)
+        table = read(start + counter.size, number(read(start, counter.size), order) * entry.size)
         tags: Directory = {}
         for code, type, items, field in entry.iter_unpack(
             table[: len(table) // entry.size * entry.size]
         ):
             length = _ITEM_BYTES.get(type, 0) * items
             if code in _SUBDIRECTORIES.get(pointer, ()):
-                tags[code] = directory(number(field[: length or None]), code)
+                tags[code] = directory(number(field[: length or None], order), code)
             elif 0 < length <= len(field):
                 tags[code] = Tag(type, items, field[:length])
-            elif 0 < length <= size - number(field):
-                tags[code] = Tag(type, items, read(number(field), length))
+            elif 0 < length <= size - number(field, order):
+                tags[code] = Tag(type, items, read(number(field, order), length))
         return tags
 
-    return directory(number(header[8:16] if big else header[4:8]), 0)
+    return directory(number(header[8:16] if big else header[4:8], order), 0)
 
 
 def write_tags(file: BinaryIO, tags: Directory, order: str) -> None:
