@@ -56,6 +56,26 @@ def test_other_hdus_and_checksums_stay_valid(tmp_path):
         np.testing.assert_array_equal(hdus[2].data["T"].ravel(), np.arange(NPIX) + 1)
 
 
+@pytest.mark.parametrize("scale, zero", [(1, 0), (0.5, 10), (1, 32768)])
+def test_scaled_integers_keep_their_holes_and_never_wrap(tmp_path, scale, zero):
+    steps = np.zeros(NPIX, ">i2")
+    steps[:4] = -32768, 32767, -32767, 7
+    table = fits.BinTableHDU.from_columns([fits.Column("T", "I", null=-32768, array=steps)])
+    table.header.update(ORDERING="RING", NSIDE=16)
+    table.writeto(source := str(tmp_path / "in.fits"))
+    with fits.open(source, "update") as hdus:
+        hdus[1].header.update(TSCAL1=scale, TZERO1=zero)
+
+    sky = read_sky_map(source)
+    values = sky.values("T")
+    assert np.flatnonzero(np.isnan(values)).tolist() == [0]
+    values[:4] += scale * np.array([3, 3, -3, 2.8])
+    sky.update("T", values)
+    write_sky_map(target := str(tmp_path / "out.fits"), sky)
+    written = fits.getdata(target).view(np.ndarray)["T"]
+    assert written[:5].tolist() == [-32768, 32767, -32767, 10, 0]
+
+
 @pytest.mark.parametrize(
     "key, value, cause",
     [

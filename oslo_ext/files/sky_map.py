@@ -3,6 +3,7 @@
 import gzip
 import io
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,9 +35,12 @@ class SkyMapFile:
         """One column on the whole sphere, as floats, with NaN wherever there is no data."""
         stored = np.ravel(self.table.data[column])
         holes = ~np.isfinite(stored) | np.isclose(stored, _UNSEEN)
-        for mark in (self.table.header.get("BAD_DATA"), self.table.columns[column].null):
+        null = self.table.columns[column].null
+        for mark in (self.table.header.get("BAD_DATA"), null):
             if isinstance(mark, int | float):
                 holes |= stored == mark
+        if null is not None:  # the standard has it before scaling, and astropy writes it after
+            holes |= np.ravel(self._unscaled(column)) == null
         sphere = np.full(12 * self.nside**2, np.nan, np.result_type(stored.dtype, np.float32))
         sphere[self.pixels] = np.where(holes, np.nan, stored)
         return sphere
@@ -46,9 +50,16 @@ class SkyMapFile:
         stored = self.table.data[column]
         known = ~np.isnan(self.values(column)[self.pixels]).reshape(stored.shape)
         values = values[self.pixels].reshape(stored.shape)[known]
-        if stored.dtype.kind != "f":
-            values = np.rint(values).clip(np.iinfo(stored.dtype).min, np.iinfo(stored.dtype).max)
+        if (dtype := self._unscaled(column).dtype).kind != "f":
+            form, limits = self.table.columns[column], np.iinfo(dtype)
+            scale, zero = float(form.bscale or 1), float(form.bzero or 0)
+            steps = np.rint((values.astype(float) - zero) / scale).clip(limits.min, limits.max)
+            values = np.where(steps == form.null, stored[known], steps * scale + zero)
         stored[known] = values
+
+    def _unscaled(self, column: str) -> np.ndarray:
+        """As in the file, before TSCAL and TZERO."""
+        return self.table.data.view(np.ndarray)[column]
 
 
 def _open(path: Path) -> BinaryIO:
@@ -112,8 +123,9 @@ def _chosen_columns(table: fits.BinTableHDU, names: list[str], wanted: Sequence[
     )
 
 
-def read_sky_map(path: Path, columns: Sequence[str] = ()) -> SkyMapFile:
+def read_sky_map(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> SkyMapFile:
     """The HEALPix table in a FITS file: the named columns, or else every floating-point one."""
+    path = Path(path)
     with reading(path, "FITS"), _open(path) as file:
         data, index = _checked_bytes(file)
         hdus = fits.open(io.BytesIO(data), lazy_load_hdus=False, do_not_scale_image_data=True)
@@ -144,8 +156,9 @@ def check_sky_map_output(path: Path) -> None:
         raise ValueError(f"{path}: a sky map is written as .fits or .fits.gz")
 
 
-def write_sky_map(path: Path, sky: SkyMapFile) -> None:
+def write_sky_map(path: str | os.PathLike[str], sky: SkyMapFile) -> None:
     """Writes every HDU, whole or not at all, and gzipped if the name says so."""
+    path = Path(path)
     check_sky_map_output(path)
     if "CHECKSUM" in sky.table.header:
         sky.table.add_checksum()
