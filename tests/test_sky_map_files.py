@@ -43,6 +43,21 @@ def test_only_known_values_change(tmp_path, name, nest, partial):
         np.testing.assert_allclose(healpy.read_map(target, field, nest=nest), expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    "names, wanted, expected",
+    [
+        ("TEMPERATURE N_OBS", "", "TEMPERATURE"),
+        ("I_STOKES Q_STOKES Hits II_cov TMASK", "", "I_STOKES Q_STOKES"),
+        ("TEMPERATURE N_OBS", "n_obs", "N_OBS"),
+        ("VARIANCE", "", "VARIANCE"),
+    ],
+)
+def test_counts_masks_and_errors_are_no_signal(tmp_path, names, wanted, expected):
+    maps = [np.ones(NPIX, np.float32) for _ in names.split()]
+    source = save_sky(tmp_path / "sky.fits", maps, column_names=names.split())
+    assert read_sky_map(source, wanted.split()).columns == expected.split()
+
+
 def test_other_hdus_and_checksums_stay_valid(tmp_path):
     with fits.open(save_sky(tmp_path / "a.fits", [np.arange(NPIX, dtype=np.int16)])) as hdus:
         hdus.insert(1, fits.ImageHDU(random_pixels((3, 4), "uint16")))

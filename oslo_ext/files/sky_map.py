@@ -4,6 +4,7 @@ import gzip
 import io
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ MAX_NSIDE = 4096
 _UNSEEN = -1.6375e30
 _ORDERS = {"RING": "ring", "NESTED": "nested", "NEST": "nested"}
 _BLOCK_BYTES = 2880
+# Hit counts, masks and errors, by the names of WMAP's, Planck's and HEALPix's own files.
+_NO_SIGNAL = re.compile(r"N_?OBS|N?_?HITS?|.*MASK|.*_COV|VARIANCE|SERROR|WEIGHTS?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -116,15 +119,15 @@ def _chosen_columns(table: fits.BinTableHDU, names: list[str], wanted: Sequence[
             raise UnusableFile(
                 f"it has no column {name}: choose from {', '.join(numeric.values())}"
             )
+    signals = [name for name in numeric.values() if not _NO_SIGNAL.fullmatch(name)]
+    signals = signals or [*numeric.values()]
     # Beside floats, integers are hit counts or flags.
-    floats = [name for name in names if kinds[name] == "f"]
-    return (
-        [*dict.fromkeys(numeric[name.upper()] for name in wanted)] or floats or [*numeric.values()]
-    )
+    floats = [name for name in signals if kinds[name] == "f"]
+    return [*dict.fromkeys(numeric[name.upper()] for name in wanted)] or floats or signals
 
 
 def read_sky_map(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> SkyMapFile:
-    """The HEALPix table in a FITS file: the named columns, or else every floating-point one."""
+    """The HEALPix table in a FITS file: the named columns, or else those that hold a signal."""
     path = Path(path)
     with reading(path, "FITS"), _open(path) as file:
         data, index = _checked_bytes(file)
