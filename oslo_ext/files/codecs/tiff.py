@@ -42,8 +42,8 @@ def _channels(page: tifffile.TiffPage) -> np.ndarray:
 def _read(path: Path) -> Raster:
     with tifffile.TiffFile(path) as tiff, path.open("rb") as file:
         page = tiff.pages.first
-        if page.is_reduced or page.is_dng:  # the first image of a raw file is a small preview
-            raise UnusableFile("it is a camera's raw file, or a thumbnail: export the full picture")
+        if page.is_dng or (page.is_reduced and page.subifds):  # the first image is only a preview
+            raise UnusableFile("it is a camera's raw file: export it as a 16-bit TIFF first")
         check_size(page.imagewidth, page.imagelength)
         if any(
             not (other.aspage().is_reduced or other.aspage().is_mask) for other in tiff.pages[1:]
