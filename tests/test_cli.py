@@ -316,6 +316,27 @@ def test_depth_keeps_type_units_and_holes(run):
     run("depth look.jpg -o wrong.png", error="colour picture")
 
 
+def test_the_largest_16_bit_depth_marks_a_hole_as_zero_does(run):
+    noisy = np.random.default_rng(0).normal(2000, 30, (48, 64)).astype(np.uint16)
+    holes = np.zeros(noisy.shape, bool)
+    holes[:20, :30] = holes[40, 50] = True
+    for mark in (0, 65535):
+        save(Path(f"in/{mark}.png"), np.where(holes, np.uint16(mark), noisy))
+    for options in ("", "--fill-holes"):
+        run(f"depth in -o out --overwrite {options}")
+        zeros = load(Path("out/0.png"))
+        assert (zeros[0, 0], zeros[40, 50] > 0) == (0, bool(options))
+        expected = np.where(zeros == 0, np.uint16(65535), zeros)
+        np.testing.assert_array_equal(load(Path("out/65535.png")), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float16", "float32"])
+def test_depth_of_any_type_comes_back_as_it_was(run, dtype):
+    np.save("in.npy", stored := random_pixels((6, 8), dtype))
+    run("depth in.npy -o out.npy --sigma 0 --preview")
+    np.testing.assert_array_equal(np.load("out.npy"), stored, strict=True)
+
+
 def test_the_demo_improves_both_scenes_and_replaces_nothing(run):
     Path("oslo-ext-demo").mkdir()
     printed = run("demo --width 256").out

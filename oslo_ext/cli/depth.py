@@ -1,7 +1,7 @@
 """Denoise depth maps, and write them back in the same type and units.
 
 Reads 8- and 16-bit PNG, TIFF, PGM, PFM, .npy and OpenEXR. Zero, negative, NaN and infinite values
-are holes: they stay as they are, and never pull on their neighbours.
+are holes, and so is 65535 in 16 bits: they stay as they are, and never pull on their neighbours.
 """
 
 import argparse
@@ -36,10 +36,16 @@ class _DepthMap:
         check_depth_output(self.file, task.target)
 
     def denoise(self, model: Any, device: Any) -> None:
+        import numpy as np
+
         from ..jobs.depth import denoise_depth
 
+        values = self.file.values
+        # Some sensors and data sets mark "no return" with the largest value, not with zero.
+        self.marked = values == 65535 if values.dtype == np.uint16 else False
+        self.before = np.where(self.marked, 0, values)
         self.result = denoise_depth(
-            self.file.values,
+            self.before,
             self.args.sigma,
             fill_holes=self.args.fill_holes,
             model=model,
@@ -49,12 +55,15 @@ class _DepthMap:
     def picture(self) -> Any:
         from ..files.preview import compare_depths
 
-        return compare_depths(self.file.values, self.result)
+        return compare_depths(self.before, self.result)
 
     def write(self, path: Path) -> list[str]:
+        import numpy as np
+
         from ..files.depth import write_depth
 
-        return write_depth(path, self.result, self.file)
+        unfilled = self.marked & (self.result == 0)
+        return write_depth(path, np.where(unfilled, self.file.values, self.result), self.file)
 
 
 def run(args: argparse.Namespace) -> int:
