@@ -80,6 +80,18 @@ def test_version_and_info(run):
     assert re.search(r"CPU kernels +(avx512|avx2|portable)", run("info").out)
 
 
+@pytest.mark.parametrize("command", ["info", "denoise in -o out --sigma 0"])
+def test_a_closed_pipe_is_no_error(run, monkeypatch, command):
+    for name in "ab":
+        save(Path("in", f"{name}.png"), PHOTO)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert run(command).err == ""
+    assert files("out") == ([] if command == "info" else ["a.png", "b.png"])
+
+
 @pytest.mark.parametrize(
     "arguments, error",
     [
@@ -98,6 +110,8 @@ def test_version_and_info(run):
         ("in.png -o out.png --preview out.png", "both the result and its preview"),
         ("in.png -o out.png --preview in.png --overwrite", "one of the inputs"),
         ("in.png -o out.png --preview look.exr", "a preview is written as"),
+        ("--preview square.png in.png -o out/", "--preview after the inputs"),
+        ("--preview square.png in.png -o out/ --overwrite", "--preview after the inputs"),
         ("in.png square.png -o out.png", "need a folder"),
         ("square.png -o out.png", "not 2:1.*--fov"),
     ],
@@ -161,6 +175,25 @@ def test_a_full_disk_leaves_the_old_file(run, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     run("denoise in.png -o in.png --sigma 0 --overwrite", error="in.png: No space left")
     assert (files(), Path("in.png").read_bytes()) == (["in.png"], before)
+
+
+def test_a_preview_replaces_an_earlier_one_or_goes_into_a_folder(run):
+    save(Path("in.png"), PHOTO)
+    Path("look.png").touch()
+    for preview in ("look.png", "look.png", "looks.v2/"):
+        run(f"denoise --preview {preview} in.png -o out.png --sigma 0 --overwrite")
+    assert files() == ["in.png", "look.png", "looks.v2/in.png.preview.png", "out.png"]
+
+
+def test_a_preview_that_fails_is_named_and_hides_no_warning(run, monkeypatch):
+    def full_after_one(descriptor):
+        if Path("out.jpg").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    save(Path("in.png"), random_pixels((8, 16, 4)))
+    monkeypatch.setattr(os, "fsync", full_after_one)
+    printed = run("denoise in.png -o out.jpg --sigma 0 --preview a.png", error="a.png: No space")
+    assert "does not carry over the alpha channel" in printed.err
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
@@ -281,6 +314,27 @@ def test_depth_keeps_type_units_and_holes(run):
     run("depth in.png -o filled.tif --fill-holes")
     assert abs(load(Path("filled.tif"))[50, 60] - clean[50, 60]) < 100
     run("depth look.jpg -o wrong.png", error="colour picture")
+
+
+def test_the_largest_16_bit_depth_marks_a_hole_as_zero_does(run):
+    noisy = np.random.default_rng(0).normal(2000, 30, (48, 64)).astype(np.uint16)
+    holes = np.zeros(noisy.shape, bool)
+    holes[:20, :30] = holes[40, 50] = True
+    for mark in (0, 65535):
+        save(Path(f"in/{mark}.png"), np.where(holes, np.uint16(mark), noisy))
+    for options in ("", "--fill-holes"):
+        run(f"depth in -o out --overwrite {options}")
+        zeros = load(Path("out/0.png"))
+        assert (zeros[0, 0], zeros[40, 50] > 0) == (0, bool(options))
+        expected = np.where(zeros == 0, np.uint16(65535), zeros)
+        np.testing.assert_array_equal(load(Path("out/65535.png")), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float16", "float32"])
+def test_depth_of_any_type_comes_back_as_it_was(run, dtype):
+    np.save("in.npy", stored := random_pixels((6, 8), dtype))
+    run("depth in.npy -o out.npy --sigma 0 --preview")
+    np.testing.assert_array_equal(np.load("out.npy"), stored, strict=True)
 
 
 def test_the_demo_improves_both_scenes_and_replaces_nothing(run):

@@ -43,6 +43,21 @@ def test_only_known_values_change(tmp_path, name, nest, partial):
         np.testing.assert_allclose(healpy.read_map(target, field, nest=nest), expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    "names, wanted, expected",
+    [
+        ("TEMPERATURE N_OBS", "", "TEMPERATURE"),
+        ("I_STOKES Q_STOKES Hits II_cov TMASK", "", "I_STOKES Q_STOKES"),
+        ("TEMPERATURE N_OBS", "n_obs", "N_OBS"),
+        ("VARIANCE", "", "VARIANCE"),
+    ],
+)
+def test_counts_masks_and_errors_are_no_signal(tmp_path, names, wanted, expected):
+    maps = [np.ones(NPIX, np.float32) for _ in names.split()]
+    source = save_sky(tmp_path / "sky.fits", maps, column_names=names.split())
+    assert read_sky_map(source, wanted.split()).columns == expected.split()
+
+
 def test_other_hdus_and_checksums_stay_valid(tmp_path):
     with fits.open(save_sky(tmp_path / "a.fits", [np.arange(NPIX, dtype=np.int16)])) as hdus:
         hdus.insert(1, fits.ImageHDU(random_pixels((3, 4), "uint16")))
@@ -54,6 +69,26 @@ def test_other_hdus_and_checksums_stay_valid(tmp_path):
         assert [hdu.verify_checksum() for hdu in hdus] == [1, 1, 1]
         np.testing.assert_array_equal(hdus[1].data, random_pixels((3, 4), "uint16"))
         np.testing.assert_array_equal(hdus[2].data["T"].ravel(), np.arange(NPIX) + 1)
+
+
+@pytest.mark.parametrize("scale, zero", [(1, 0), (0.5, 10), (1, 32768)])
+def test_scaled_integers_keep_their_holes_and_never_wrap(tmp_path, scale, zero):
+    steps = np.zeros(NPIX, ">i2")
+    steps[:4] = -32768, 32767, -32767, 7
+    table = fits.BinTableHDU.from_columns([fits.Column("T", "I", null=-32768, array=steps)])
+    table.header.update(ORDERING="RING", NSIDE=16)
+    table.writeto(source := str(tmp_path / "in.fits"))
+    with fits.open(source, "update") as hdus:
+        hdus[1].header.update(TSCAL1=scale, TZERO1=zero)
+
+    sky = read_sky_map(source)
+    values = sky.values("T")
+    assert np.flatnonzero(np.isnan(values)).tolist() == [0]
+    values[:4] += scale * np.array([3, 3, -3, 2.8])
+    sky.update("T", values)
+    write_sky_map(target := str(tmp_path / "out.fits"), sky)
+    written = fits.getdata(target).view(np.ndarray)["T"]
+    assert written[:5].tolist() == [-32768, 32767, -32767, 10, 0]
 
 
 @pytest.mark.parametrize(
