@@ -2,19 +2,33 @@
 
 Each photo is reduced to 2048x1024 by area averaging, gets unclipped Gaussian noise, and is denoised
 and clipped. The score is the mean WS-PSNR, in dB.
+
+--tables compares denoising on the sphere, on the equirectangular (ERP) image and on a cubemap, as
+the SphereDRUNet paper's Tables 1 and 2 do, in WS-PSNR and S-PSNR and in two protocols:
+
+  paper    noise is added at high resolution; each method is scored on its own resampled grid
+  matched  all methods get one noisy ERP image, and are scored on its grid
 """
 
 import argparse
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+from .console import say
 from .options import add_run_arguments, non_negative
+from .tasks import check_folder, check_free
 
 EXAMPLES = """\
 oslo-ext evaluate panorama photos/
 oslo-ext evaluate panorama photos/ --sigma 30 --estimate --weights run/sphere_drunet.safetensors
+oslo-ext evaluate panorama photos/ --tables --planar-weights erp.safetensors --crops crops/
 """
+
+_SIGMAS = (10, 30, 50)
+_TABLE_OPTIONS = ("planar_weights", "width", "crops", "overwrite")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,15 +37,92 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sigma",
         type=non_negative,
         nargs="+",
-        default=[10, 30, 50],
-        help="noise levels, on the 0 to 255 scale (default: 10 30 50)",
+        help="noise levels, on the 0 to 255 scale (default: 10 30 50; --tables adds 20 and 40)",
     )
     parser.add_argument("--estimate", action="store_true", help="do not tell the denoiser sigma")
     parser.add_argument("--weights", type=Path, help="a weight file (default: the shipped one)")
     add_run_arguments(parser)
+    add = parser.add_argument_group("the paper's tables").add_argument
+    add("--tables", action="store_true", help="compare the sphere, ERP and a cubemap")
+    add(
+        "--planar-weights",
+        type=Path,
+        metavar="FILE",
+        help="the network for ERP and the cubemap (default: the sphere's)",
+    )
+    add("--width", type=int, help="wider photos are first reduced to this (default: 3072)")
+    add("--crops", type=Path, metavar="DIR", help="write each photo's zoomed Mollweide crops here")
+    add("--overwrite", action="store_true", default=None, help="replace crops that exist")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.tables:
+        if args.estimate:
+            raise ValueError("--tables tells every network sigma: leave out --estimate")
+        _print_tables(args)
+    elif given := [name for name in _TABLE_OPTIONS if getattr(args, name) is not None]:
+        raise ValueError(f"--{given[0].replace('_', '-')} needs --tables")
+    else:
+        _print_scores(args, args.sigma or _SIGMAS)
+    return 0
+
+
+class CropFiles:
+    """Where the photos' crops go, checked before any work. Calling it writes one sheet."""
+
+    def __init__(self, folder: Path, photos: Sequence[Path], overwrite: bool) -> None:
+        check_folder(folder, create=True)
+        if folder.exists() and folder.samefile(photos[0].parent):
+            raise ValueError(f"{folder} holds the photos: choose another folder for the crops")
+        self._folder = folder
+        self._paths = {photo: folder / f"{photo.name}.crops.png" for photo in photos}
+        for path in self._paths.values():
+            check_free(path, overwrite)
+
+    def __call__(self, photo: Path, sheet: Any) -> None:
+        from ..files.preview import write_preview
+
+        self._folder.mkdir(parents=True, exist_ok=True)
+        write_preview(self._paths[photo], sheet)
+
+    def legend(self, rows: Sequence[str], sigmas: Sequence[float]) -> str:
+        from ..evaluation.crops import crop_sigma
+
+        columns = ", ".join(["clean", "noisy", *rows])
+        return f"Crops in {self._folder} (sigma {crop_sigma(sigmas):g}, matched): {columns}"
+
+
+def _print_tables(args: argparse.Namespace) -> None:
+    from ..evaluation.methods import Networks
+    from ..evaluation.protocols import SIGMAS, compare
+    from ..evaluation.sizes import DEFAULT_WIDTH
+    from ..evaluation.tables import format_tables
+    from ..models.drunet import SphereDRUNet
+    from ..models.planar import load_denoiser
+    from ..training.panorama_photos import list_photos
+
+    photos = list_photos(args.photos)
+    crops = CropFiles(args.crops, photos, bool(args.overwrite)) if args.crops else None
+    sphere = load_denoiser(args.weights) if args.weights else SphereDRUNet.pretrained()
+    planar = load_denoiser(args.planar_weights) if args.planar_weights else sphere
+    comparison = compare(
+        photos,
+        Networks({"sphere": sphere}, {"ERP": planar}),
+        args.sigma or SIGMAS,
+        width=DEFAULT_WIDTH if args.width is None else args.width,
+        device=args.device,
+        on_crops=crops,
+        progress=not args.quiet,
+    )
+    own = "the sphere's own weights, run on a plane (--planar-weights gives them others)"
+    say(f"sphere: {args.weights or 'the shipped weights'}")
+    say(f"ERP and cubemap: {args.planar_weights or own}")
+    say(format_tables(comparison))
+    if crops:
+        say(f"\n{crops.legend(comparison.rows, comparison.sigmas)}")
+
+
+def _print_scores(args: argparse.Namespace, sigmas: Sequence[float]) -> None:
     from tqdm import tqdm
 
     from ..jobs.panorama import denoise_panorama
@@ -49,11 +140,10 @@ def run(args: argparse.Namespace) -> int:
             panorama_score(
                 clean, sigma, seed, partial(denoise, sigma=None if args.estimate else sigma / 255)
             )
-            for sigma in args.sigma
+            for sigma in sigmas
         ]
     rows["mean"] = [fmean(column) for column in zip(*rows.values(), strict=True)]
     width = max(map(len, ["WS-PSNR at sigma", *rows]))
-    print("WS-PSNR at sigma".ljust(width), *(f"{sigma:6g}" for sigma in args.sigma))
+    print("WS-PSNR at sigma".ljust(width), *(f"{sigma:6g}" for sigma in sigmas))
     for name, scores in rows.items():
         print(name.ljust(width), *(f"{score:6.2f}" for score in scores))
-    return 0

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oslo_ext.training.draws import constant
+from ..training.draws import constant
 
 # Each face's right, down and forward directions.
 CUBE = np.array([np.roll(np.diag([s, 1, s]), k, 1) for s in (1, -1) for k in range(3)])
 
 
 def resized(image: Tensor, width: int) -> Tensor:
-    return functional.interpolate(image[None], (width // 2, width), mode="bicubic", antialias=True)[
-        0
-    ]
+    shape = width // 2, width
+    return functional.interpolate(image[None], shape, mode="bicubic", antialias=True)[0]
 
 
 def _centres(count: int, like: Tensor) -> Tensor:
@@ -40,6 +39,7 @@ def views(image: Tensor, axes: np.ndarray, size: int, reach: float, samples: int
 
 
 def from_cube(faces: Tensor, width: int) -> Tensor:
+    """The equirectangular image of the six views along `CUBE`."""
     longitude = _centres(width, faces) * math.pi
     latitude = _centres(width // 2, faces)[:, None] * (-math.pi / 2)
     parts = latitude.cos() * longitude.cos(), latitude.cos() * longitude.sin(), latitude.sin()
