@@ -27,13 +27,13 @@ def ws_psnr(
     """PSNR in dB with each pixel weighted by its area (Sun, Lu and Yu, 2017).
 
     Args:
-        peak: by default the largest value of `b`'s integer type, or 1 for floats.
+        peak: by default the largest value of an 8-bit or 16-bit type, or 1 for floats.
         order: None for two images, the order of two maps, or a pair with one of these for each.
             A map is scored against an image on the image's grid.
     """
     (a, a_order), (b, b_order), peak = _signals(a, b, peak, order)
     if a_order and b_order:
-        a = reorder(torch.tensor(a, dtype=torch.float64), a_order, b_order).numpy()
+        a = reorder(torch.from_numpy(a.astype(np.float64)), a_order, b_order).numpy()
     elif a_order:
         a = _as_image(a, a_order, *b.shape[:2])
     elif b_order:
@@ -44,7 +44,7 @@ def ws_psnr(
         np.square(one.astype(np.float64) - other).mean() for one, other in zip(a, b, strict=True)
     ]
     weights = None if a_order and b_order else np.sin((np.arange(len(a)) + 0.5) * np.pi / len(a))
-    return _decibels(float(np.average(errors, weights=weights)), peak)
+    return decibels(float(np.average(errors, weights=weights)), peak)
 
 
 def s_psnr(
@@ -67,7 +67,12 @@ def s_psnr(
     a, b = (_at_points(*signal, latitude, longitude) for signal in (first, second))
     if a.shape != b.shape:
         raise ValueError(f"the signals have {len(a)} and {len(b)} channels")
-    return _decibels(float(np.square(a - b).mean()), peak)
+    return decibels(float(np.square(a - b).mean()), peak)
+
+
+def decibels(mean_square: float, peak: float) -> float:
+    """The PSNR of this mean squared error."""
+    return 20 * math.log10(peak) - 10 * math.log10(mean_square) if mean_square else math.inf
 
 
 @cache
@@ -109,7 +114,9 @@ def _signals(
     a: ArrayLike, b: ArrayLike, peak: float | None, order: Orders
 ) -> tuple[_Signal, _Signal, float]:
     def checked(values: np.ndarray, order: str | None) -> _Signal:
-        if values.ndim not in ((1, 2) if order else (2, 3)) or values.size == 0:
+        shaped = values.ndim in ((1, 2) if order else (2, 3)) and values.size > 0
+        # A few long rows are a map or an image with its channels first, which would score wrongly.
+        if not shaped or (not order and len(values) <= 4 and values[0].size > 32):
             raise ValueError(
                 f"{values.shape} is not the shape of {'a map' if order else 'an image'}: an image "
                 "is (height, width[, channels]), and a map, with order=, is ([channels,] pixels)"
@@ -120,10 +127,14 @@ def _signals(
 
     a, b = np.asarray(a), np.asarray(b)
     if peak is None:
+        if wide := [x.dtype for x in (a, b) if x.dtype.kind in "ui" and x.itemsize > 2]:
+            raise ValueError(f"{wide[0]} says nothing of the signal's range: give peak=")
         peaks = [np.iinfo(x.dtype).max if x.dtype.kind in "ui" else 1 for x in (a, b)]
         if peaks[0] != peaks[1]:
             raise ValueError(f"the signals are {a.dtype} and {b.dtype}: give their common peak=")
         peak = peaks[0]
+    if not 0 < peak < math.inf:
+        raise ValueError(f"peak must be positive and finite, not {peak}")
     orders = order if isinstance(order, tuple) else (order, order)
     return checked(a, orders[0]), checked(b, orders[1]), float(peak)
 
@@ -146,7 +157,3 @@ def _at_points(
     rows = ((90 - latitude) / 180 * height).astype(int).clip(0, height - 1)
     columns = np.floor((longitude + 180) / 360 * width).astype(int) % width
     return values[rows, columns].T.astype(np.float64)
-
-
-def _decibels(mean_square: float, peak: float) -> float:
-    return 10 * math.log10(peak**2 / mean_square) if mean_square else math.inf

@@ -10,20 +10,17 @@ import numpy as np
 import torch
 
 from ..functional.bilateral import bilateral_filter
+from ..metrics import decibels
 from .depth_scenes import Dice, generated_scenes
+from .draws import with_noise
 
 Filter = Callable[[np.ndarray], np.ndarray]
 
 _TUNING_SIZE = 384
 
 
-def with_noise(clean: np.ndarray, sigma: float, seed: int) -> np.ndarray:
-    return clean + sigma * np.random.default_rng(seed).standard_normal(clean.shape, np.float32)
-
-
 def psnr(result: np.ndarray, clean: np.ndarray) -> float:
-    error = np.mean(np.square(result - clean), dtype=np.float64)
-    return 10 * math.log10(255**2 / error) if error else math.inf
+    return decibels(float(np.mean(np.square(result - clean), dtype=np.float64)), 255)
 
 
 def _gaussian(noisy: np.ndarray, width: float) -> np.ndarray:

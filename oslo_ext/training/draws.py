@@ -29,6 +29,12 @@ class Draws:
         return torch.randn(shape, generator=self._generator, device=self._generator.device)
 
 
+def with_noise(clean: np.ndarray, sigma: float, seed: int) -> np.ndarray:
+    """Unclipped white Gaussian noise, with `sigma` in the array's own units."""
+    noise = np.random.default_rng(seed).standard_normal(clean.shape, np.float32)
+    return clean + noise * np.float32(sigma)
+
+
 def constant(values: ArrayLike, device: torch.device, dtype: type = np.float32) -> Tensor:
     tensor = torch.from_numpy(np.array(values, dtype))
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from ..metrics import ws_psnr
+from .draws import with_noise
 
 SCORE_WIDTH = 2048
 
 
 def with_white_noise(clean: np.ndarray, sigma: float, seed: int) -> np.ndarray:
     """`sigma` is on the 0 to 255 scale. Nothing is clipped."""
-    noise = np.random.default_rng(seed).standard_normal(clean.shape, np.float32)
-    return clean + noise * np.float32(sigma / 255)
+    return with_noise(clean, sigma / 255, seed)
 
 
 def panorama_score(
