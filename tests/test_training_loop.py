@@ -1,8 +1,10 @@
 import csv
+import math
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -48,6 +50,57 @@ def test_a_broken_run_resumes_exactly(tmp_path, last):
         run(tmp_path / "broken", batches=interrupted)
     assert torch.equal(run(tmp_path / "broken")[0], run(tmp_path / "whole")[0])
     assert logged_losses(tmp_path / "broken") == logged_losses(tmp_path / "whole")
+
+
+def test_weights_that_are_not_contiguous_resume_exactly(tmp_path):
+    def trained(folder, last=None):
+        def images(step):
+            if step == last:
+                raise KeyboardInterrupt
+            x = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(step))
+            return x, x.flip(1)
+
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 3, 3, padding=1).to(memory_format=torch.channels_last)
+        train(model, images, loss, RECIPE, folder, CPU, progress=False)
+        return model.weight
+
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path / "broken", last=5)
+    assert torch.equal(trained(tmp_path / "broken"), trained(tmp_path / "whole"))
+
+
+def test_a_slow_validation_does_not_crowd_out_the_steps(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(loop, "time", clock)
+
+    def slow_batches(step):
+        clock.now += 1
+        return batches(step)
+
+    def validate(model):
+        clock.now += 100
+        return {f"at {clock.now:g}": 0}  # and the log takes figures that come and go
+
+    recipe = replace(RECIPE, report_seconds=4)
+    log = train(nn.Linear(3, 1), slow_batches, loss, recipe, tmp_path, CPU, validate=validate)
+    assert [row["step"] for row in log] == [4, 8, 12]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"learning_rate": math.inf},
+        {"seconds": math.inf},
+        {"report_seconds": math.nan},
+        {"halve_every": 0},
+        {"warmup_steps": -1},
+        {"clip_norm": 0},
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        replace(RECIPE, **change)
 
 
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):

@@ -36,7 +36,7 @@ def load_checkpoint(
         with safetensors.safe_open(path, "pt") as file:
             notes = json.loads((file.metadata() or {})[_KEY])
             tensors = {name: file.get_tensor(name) for name in list(file.keys())}
-    except (safetensors.SafetensorError, KeyError) as error:
+    except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is not a whole oslo_ext checkpoint ({error})") from error
     if notes["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a later oslo_ext: upgrade to read it")
@@ -55,7 +55,12 @@ def load_checkpoint(
     model.load_state_dict(under("model/"))
     for name, parameter in model.named_parameters():
         if state := under(f"optimizer/{name}/"):
-            optimizer.state[parameter] = {
-                part: tensor.to(parameter.device, copy=True) for part, tensor in state.items()
-            }
+            optimizer.state[parameter] = {part: _beside(parameter, t) for part, t in state.items()}
     return notes
+
+
+def _beside(parameter: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    """With the parameter's device and strides: the fused optimiser walks both in memory order."""
+    if state.shape != parameter.shape:
+        return state.to(parameter.device, copy=True)
+    return torch.empty_like(parameter, dtype=state.dtype).copy_(state)

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..atomic import remove_partial_files
 from ..files.depth import read_depth
 from ..jobs.depth_holes import default_valid, nearest_valid
+from ..metrics import decibels
 from ..models.pcnn import PCNN
 from ..models.srcnn import SRCNN, DepthDenoiser
 from .depth_batches import DepthBatches
@@ -114,8 +116,7 @@ class DepthTrainer:
             noisy, clean = self._validation
             errors = [(model.denoise(noisy) - clean).square().mean() for model in networks]
             return {
-                f"psnr {name_of(model)}": -10
-                * (error * (_VALIDATION_SIGMA / 255) ** 2).log10().item()
+                f"psnr {name_of(model)}": decibels(error.item(), 255 / _VALIDATION_SIGMA)
                 for model, error in zip(networks, errors, strict=True)
             }
 
@@ -163,6 +164,7 @@ def train_pcnn(
     """Both stages, each with checkpoints in a folder of its own, from which a run resumes."""
     first = SRCNN(layers[0])
     SRCNN(layers[1])  # refuses a bad number now, not after the first stage
+    remove_partial_files(folder)  # of the final weights
     trainer.train_first([first], share_of(recipe, 0.35), folder / "first")
     model = pcnn_behind(first, layers[1], bilateral)
     trainer.train_second([model], share_of(recipe, 0.65), folder / "second")

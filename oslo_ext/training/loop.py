@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
-from ..atomic import atomic_path
+from ..atomic import atomic_path, remove_partial_files
 from .checkpoint import load_checkpoint, save_checkpoint
 from .recipe import Recipe
 from .step import Loss, Step
@@ -43,7 +43,8 @@ def train(
 
     Args:
         batches: gives a step's tensors, on `device`, with samples on dimension 0 and the same
-            shapes every time. Resuming is exact if they depend on the step's number alone.
+            shapes every time. Resuming is exact if they depend on the step's number alone, and
+            the model draws no random numbers.
         loss: `loss(model, *batch)`, a mean over samples. To be captured in a CUDA graph, it must
             not wait for the GPU, copy from the host or branch on values.
         validate: `validate(model)` gives named figures for the log.
@@ -59,6 +60,10 @@ def train(
         if (folder / CHECKPOINT_NAME).exists():
             notes = load_checkpoint(folder / CHECKPOINT_NAME, model, update.optimizer, settings)
             log = notes["log"]
+        if is_leader():
+            remove_partial_files(folder)
+            if log:  # a kill may have come between the checkpoint and its log
+                _write_log(folder / LOG_NAME, log)
         step, seconds = (int(log[-1]["step"]), log[-1]["seconds"]) if log else (0, 0.0)
         start = time.monotonic() - seconds
         bar = tqdm(
@@ -69,7 +74,8 @@ def train(
         )
         with bar:
             while recipe.progress(step, seconds) < 1:
-                first, due = step, seconds + recipe.report_seconds
+                # From now, or a validation longer than that would leave one step to each report.
+                first, due = step, _seconds_since(start, device) + recipe.report_seconds
                 total = torch.zeros((), device=device)
                 while True:
                     rate = recipe.rate(step, seconds)
@@ -77,7 +83,7 @@ def train(
                     step += 1
                     if step % _STEPS_BETWEEN_WAITS[device.type] == 0 or step == recipe.steps:
                         mean = _mean_of_processes(total) / (step - first)
-                        seconds = _mean_of_processes(total.new_tensor(time.monotonic() - start))
+                        seconds = _seconds_since(start, device)
                         bar.set_postfix_str(f"step {step}, loss {mean:.5f}", refresh=False)
                         bar.update(recipe.progress(step, seconds) - bar.n)
                         if seconds >= due or recipe.progress(step, seconds) >= 1:
@@ -129,6 +135,15 @@ def _mean_of_processes(value: Tensor) -> float:
     return value.item()
 
 
+def _seconds_since(start: float, device: torch.device) -> float:
+    """By the process that comes last, so that all take the same decisions."""
+    seconds = torch.tensor(time.monotonic() - start, dtype=torch.float64)
+    if distributed.is_initialized():
+        seconds = seconds.to(device)
+        distributed.all_reduce(seconds, distributed.ReduceOp.MAX)
+    return seconds.item()
+
+
 def _validated(model: nn.Module, validate: Callable[[Any], Mapping[str, float]] | None) -> Row:
     if validate is None:
         return {}
@@ -140,6 +155,6 @@ def _validated(model: nn.Module, validate: Callable[[Any], Mapping[str, float]] 
 
 def _write_log(path: Path, log: list[Row]) -> None:
     with atomic_path(path) as partial, partial.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(log[-1]))
+        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in log for name in row)))
         writer.writeheader()
         writer.writerows(log)

@@ -15,7 +15,7 @@ class Recipe:
         halve_every: steps between halvings of the rate. None is a cosine decay to zero.
         mixed_precision: bfloat16 autocast, on GPUs that have it.
         cuda_graph: replays the whole step as one graph, on a single GPU.
-        report_seconds: time between validations, each with a checkpoint.
+        report_seconds: time spent on updates between validations, each with a checkpoint.
     """
 
     steps: int
@@ -31,10 +31,14 @@ class Recipe:
     report_seconds: float = 60.0
 
     def __post_init__(self) -> None:
-        if self.steps < 1 or not self.learning_rate > 0:
-            raise ValueError("the number of steps and the learning rate must be positive")
-        if self.seconds is not None and not self.seconds > 0:
-            raise ValueError(f"the time to train for must be positive, not {self.seconds}")
+        for name in "steps", "learning_rate", "seconds", "halve_every":
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive and finite, not {value}")
+        for name in "warmup_steps", "report_seconds":
+            if not (value := getattr(self, name)) >= 0:
+                raise ValueError(f"{name} must be 0 or more, not {value}")
+        if not self.clip_norm > 0:
+            raise ValueError(f"clip_norm must be positive, not {self.clip_norm}")
 
     def progress(self, step: int, seconds: float) -> float:
         """From 0 at the start to 1 at the end."""
