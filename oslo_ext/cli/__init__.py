@@ -6,6 +6,7 @@ that help and usage errors come at once. To fail, it raises an exception with a 
 """
 
 import argparse
+import gc
 import os
 import signal
 from collections.abc import Sequence
@@ -92,3 +93,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def program() -> int:
+    """`main` in a process of its own. torch's import leaves so many objects that the collector's
+    walks through them, on the way in and out, would take most of a second."""
+    gc.set_threshold(200_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()

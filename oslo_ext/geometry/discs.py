@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import healpy
 import torch
 from torch import Tensor
 
@@ -46,6 +45,8 @@ def disc_tiles(grid: Grid, reach: int, dtype: torch.dtype) -> DiscTiles:
     present = rows >= 0
     (own,) = (inner & present).flatten().nonzero(as_tuple=True)
     cells = torch.empty_like(own).index_copy_(0, rows.flatten()[own], own)
+
+    import healpy  # slow to import, and planar filters do without it
 
     vectors = torch.empty(len(rows), 3, *rows.shape[1:], dtype=dtype)
     for some in torch.arange(len(rows)).split(64):  # bounds the float64 temporaries

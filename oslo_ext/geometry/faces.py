@@ -1,18 +1,28 @@
 """The twelve faces: how pixels are numbered in them, and how they meet.
 
-A pixel's place is (face, x, y), as `healpy.pix2xyf` gives it. Arguments broadcast.
+A pixel's place is (face, x, y), as `healpy.pix2xyf` gives it. Arguments broadcast. healpy
+takes a second to import, so only the functions that need it do.
 """
 
 from functools import cache
 
-import healpy
-import numpy as np
 import torch
 from torch import Tensor
 
 ORDERS = ("nested", "ring", "xy")
 # (dx, dy) of the neighbours, in the order of healpy.get_all_neighbours.
 NEIGHBOUR_STEPS = ((-1, 0), (-1, 1), (0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1))
+# `adjacent_faces` for faces 0, 4 and 8. Each of the others lies a quarter turn east of the last.
+_FACES_AROUND = (
+    ((8, 5, -1), (4, 0, 1), (-1, 3, 2)),
+    ((-1, 8, 5), (11, 4, 0), (7, 3, -1)),
+    ((10, 9, -1), (11, 8, 5), (-1, 4, 0)),
+)
+_TURNS = (
+    ((0, 0, 0), (0, 0, 1), (0, 3, 2)),
+    ((0, 0, 0), (0, 0, 0), (0, 0, 0)),
+    ((2, 3, 0), (1, 0, 0), (0, 0, 0)),
+)
 
 Places = tuple[Tensor, Tensor, Tensor]
 
@@ -20,7 +30,8 @@ Places = tuple[Tensor, Tensor, Tensor]
 @cache
 def _nested_offsets(nside: int) -> Tensor:
     """The NESTED number of (x, 0) in face 0. That of (0, y) is twice as large."""
-    return torch.from_numpy(healpy.xyf2pix(nside, np.arange(nside), 0, 0, nest=True))
+    x, bits = (torch.arange(count, device="cpu") for count in (nside, nside.bit_length()))
+    return ((x[:, None] >> bits & 1) << 2 * bits).sum(1)
 
 
 def pixel_numbers(nside: int, order: str, face: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -29,13 +40,19 @@ def pixel_numbers(nside: int, order: str, face: Tensor, x: Tensor, y: Tensor) ->
     if order == "nested":
         offsets = _nested_offsets(nside).to(x.device)
         return (face * nside**2 + 2 * offsets[y]) + offsets[x]
+    import healpy
+
     numbers = healpy.xyf2pix(nside, *(part.cpu().numpy() for part in (x, y, face)))
     return torch.as_tensor(numbers, device=x.device)
 
 
 def pixel_places(nside: int, order: str, numbers: Tensor) -> Places:
     if order == "xy":
-        return numbers // nside**2, numbers % nside, numbers // nside % nside
+        line = numbers // nside
+        face = line // nside
+        return face, numbers - line * nside, line - face * nside
+    import healpy
+
     x, y, face = (
         torch.as_tensor(part, dtype=torch.int64, device=numbers.device)
         for part in healpy.pix2xyf(nside, numbers.cpu().numpy(), nest=order == "nested")
@@ -52,19 +69,10 @@ def _turn(x: Tensor, y: Tensor, quarters: Tensor, nside: int) -> tuple[Tensor, T
 def adjacent_faces() -> Tensor:
     """Entry [face, 1 + dy, 1 + dx] is the face on that side, or -1, and the number of quarter
     turns (x, y) -> (y, nside - 1 - x) that lead into its frame."""
-    nside = 4  # the smallest at which one pixel on a side tells all four turns apart
-    table = torch.zeros(12, 3, 3, 2, dtype=torch.int64, device="cpu")
-    faces = torch.arange(12, device="cpu")
-    table[:, 1, 1, 0] = faces
-    for index, (dx, dy) in enumerate(NEIGHBOUR_STEPS):
-        x, y = (torch.full_like(faces, (0, 1, nside - 1)[step + 1]) for step in (dx, dy))
-        start = pixel_numbers(nside, "nested", faces, x, y).numpy()
-        reached = torch.from_numpy(healpy.get_all_neighbours(nside, start, nest=True)[index])
-        face, true_x, true_y = pixel_places(nside, "nested", reached.clamp(min=0))
-        turned_x, turned_y = _turn((x + dx) % nside, (y + dy) % nside, faces[:4, None], nside)
-        quarters = ((turned_x == true_x) & (turned_y == true_y)).int().argmax(0)
-        table[:, 1 + dy, 1 + dx] = torch.stack([face.where(reached >= 0, -1), quarters], 1)
-    return table
+    faces, turns = torch.tensor([_FACES_AROUND, _TURNS], device="cpu")[:, :, None]
+    eastwards = torch.arange(4, device="cpu")[:, None, None]
+    faces = (faces // 4 * 4 + (faces + eastwards) % 4).where(faces >= 0, -1)
+    return torch.stack([faces, turns.expand_as(faces)], -1).flatten(0, 1)
 
 
 def locate(nside: int, face: Tensor, x: Tensor, y: Tensor) -> tuple[Places, Tensor]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .faces import Places, pixel_places
 
-_BLOCK = 32
+_BITS = 5  # torch shifts integers far faster than it divides them
+_BLOCK = 1 << _BITS
 
 
 class Subset:
@@ -44,8 +45,8 @@ class Subset:
 
     def _address(self, face: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         across = -(-self.nside // _BLOCK)
-        block = (face * across + y // _BLOCK) * across + x // _BLOCK
-        return block, y % _BLOCK * _BLOCK + x % _BLOCK
+        block = (face * across + (y >> _BITS)) * across + (x >> _BITS)
+        return block, (y & _BLOCK - 1) << _BITS | x & _BLOCK - 1
 
     @cached_property
     def _lookup(self) -> tuple[Tensor, Tensor]:

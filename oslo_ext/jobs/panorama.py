@@ -2,7 +2,6 @@
 
 import math
 
-import healpy
 import numpy as np
 import torch
 from torch import Tensor
@@ -149,6 +148,8 @@ def _denoised(
 
 def _shows(view: View, block: Block) -> bool:
     """Whether the photo reads the block, as told by every eighth pixel and some slack."""
+    import healpy  # slow to import, and whole panoramas do without it
+
     x, y = (np.arange(r.start + MARGIN, r.stop - MARGIN, 8) for r in (block.xs, block.ys))
     numbers = healpy.xyf2pix(block.nside, x, y[:, None], block.face)
     longitude, latitude = healpy.pix2ang(block.nside, numbers, lonlat=True)

@@ -23,6 +23,7 @@ from torch.nn import functional
 
 from ..functional.bilateral import bilateral_filter
 from ..functional.signals import autocast_dtype
+from ..ops.recycling import recycled_signals
 from ..ops.windows import FEATURES, PLANES, WINDOW, windows
 from .srcnn_cpu import CpuLayers
 from .stored import StoredModel
@@ -124,6 +125,7 @@ class SRCNN(DepthDenoiser):
         columns, width = functional.pad(columns, (2, 2)), features.shape[3]
         return reduce(torch.add, (columns[:, x, :, x : x + width] for x in range(5)))
 
+    @recycled_signals()
     def _in_tiles(self, estimate: Tensor, residual: Tensor) -> Tensor:
         """`_layers` in bounded memory."""
         layers: Callable[[Tensor, Tensor], Tensor] = self._layers

@@ -1,7 +1,7 @@
 """An SRCNN's layers on the sphere's CPU kernels, whose Winograd form is twice as fast as torch's.
 
-Those kernels are 3x3, so a 5x5 layer runs on the image folded to half its size. Images here are
-(batch, height, width, channels).
+Those kernels are 3x3, so a 5x5 layer runs on the image folded to half its size, with each 2x2 block
+as one pixel. Features stay in that order, (batch, rows, columns, 2, 2, channels), for every layer.
 """
 
 from functools import lru_cache
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ..functional.conv import sphere_conv2d
 from ..geometry.grid import Grid
+from ..ops.layout import empty_signal
 from ..ops.windows import WINDOW, windows
 
 _ROWS_IN_CACHE = 8  # for each thread, of a tile's windows, which take a kilobyte a pixel
@@ -30,47 +31,56 @@ class CpuLayers:
 
     def __call__(self, estimate: Tensor, residual: Tensor) -> Tensor:
         height, width = (size - WINDOW + 1 for size in estimate.shape[1:])
-        tops = range(0, height, self._rows)
-        features = torch.cat([self._first_layer(estimate, residual, top) for top in tops], 1)
-        features = _unfolded(_conv3x3(features, *self._wide, relu=True), height, width)
+        blocks, pixels = _grids(-(-height // 2), -(-width // 2))
+
+        def layer(features: Tensor, weight: Tensor, bias: Tensor | None, grid: Grid) -> Tensor:
+            # What fills up an odd side must count as outside the image.
+            if height % 2:
+                features[:, -1, :, 1] = 0
+            if width % 2:
+                features[:, :, -1, :, 1] = 0
+            signal = features.view(len(features), grid.npix, -1).mT
+            out = sphere_conv2d(signal, weight, bias, grid=grid, relu=weight is not self._tail)
+            return out.mT.view(*features.shape[:5], -1)
+
+        if height % 2 or width % 2:
+            filling = (0, width % 2, 0, height % 2)
+            estimate, residual = (functional.pad(one, filling) for one in (estimate, residual))
+        features = layer(self._first_layer(estimate, residual), *self._wide, blocks)
         for weight, bias in self._narrow:
-            features = _conv3x3(features, weight, bias, relu=True)
-        out = _conv3x3(_folded(features), self._tail, None, relu=False)
-        return _unfolded(out, height, width)[..., 0].float()
+            features = layer(features, weight, bias, pixels)
+        out = layer(features, self._tail, None, blocks).transpose(2, 3)
+        return out.flatten(3).flatten(1, 2)[:, :height, :width].float()
 
-    def _first_layer(self, estimate: Tensor, residual: Tensor, top: int) -> Tensor:
-        rows = slice(top, top + self._rows + WINDOW - 1)
-        seen = windows(estimate[:, rows], residual[:, rows], self._head.dtype).permute(0, 3, 1, 2)
-        # The dilation changes only the library: to oneDNN, which is far faster here than MKL.
-        features = functional.conv2d(seen, self._head, self._head_bias, dilation=2).relu_()
-        return _folded(features.permute(0, 2, 3, 1))
+    def _first_layer(self, estimate: Tensor, residual: Tensor) -> Tensor:
+        height, width = (size - WINDOW + 1 for size in estimate.shape[1:])
+        like = self._head.new_empty(len(estimate))
+        out = empty_signal(like, len(self._head), height * width).mT
+        out = out.view(len(like), height // 2, width // 2, 2, 2, -1)
+        for top in range(0, height, self._rows):
+            rows = slice(top, top + self._rows + WINDOW - 1)
+            seen = windows(estimate[:, rows], residual[:, rows], self._head.dtype)
+            grid = _rectangle(*seen.shape[1:3])
+            strip = sphere_conv2d(
+                seen.flatten(1, 2).mT, self._head, self._head_bias, grid=grid, relu=True
+            )
+            folded = out[:, top // 2 : (top + self._rows) // 2].transpose(2, 3)
+            folded.copy_(strip.mT.view(folded.shape))
+        return out
 
 
-@lru_cache(16)
+@lru_cache(32)
 def _rectangle(height: int, width: int) -> Grid:
     """Part of one face is a planar image, and what lies outside it counts as zero."""
     return Grid.block(2 * max(height, width), 0, range(width), range(height))
 
 
-def _conv3x3(image: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    size = image.shape[1:3]
-    out = sphere_conv2d(image.flatten(1, 2).mT, weight, bias, grid=_rectangle(*size), relu=relu)
-    return out.mT.unflatten(1, size)
-
-
-def _folded(image: Tensor) -> Tensor:
-    """Each 2x2 block as one pixel, with four times the channels."""
-    batch, height, width, channels = image.shape
-    if height % 2 or width % 2:
-        image = functional.pad(image, (0, 0, 0, width % 2, 0, height % 2))
-    blocks = image.reshape(batch, -(-height // 2), 2, -(-width // 2), 2 * channels)
-    return blocks.transpose(2, 3).flatten(3)
-
-
-def _unfolded(blocks: Tensor, height: int, width: int) -> Tensor:
-    batch, rows, columns, channels = blocks.shape
-    image = blocks.unflatten(3, (2, -1)).transpose(2, 3)
-    return image.reshape(batch, 2 * rows, 2 * columns, channels // 4)[:, :height, :width]
+@lru_cache(16)
+def _grids(rows: int, columns: int) -> tuple[Grid, Grid]:
+    """Of a folded image's blocks, and of its pixels."""
+    plain = _rectangle(2 * rows, 2 * columns)
+    pixels = plain.pixels.view(rows, 2, columns, 2).transpose(1, 2).flatten()
+    return _rectangle(rows, columns), Grid(plain.nside, "xy", pixels)
 
 
 def _folded_weight(weight: Tensor) -> Tensor:
