@@ -11,7 +11,7 @@ from itertools import product
 
 import cv2
 import torch
-from timing import race
+from timing import Work, race
 from torch import Tensor
 
 from oslo_ext.functional import bilateral_filter
@@ -30,13 +30,16 @@ def noisy_steps(width: int, height: int, channels: int, device: str | torch.devi
     return image.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
-def against_opencv(x: Tensor, window: int, rounds: int = 5) -> Times:
+def opencv_rivals(x: Tensor, window: int) -> dict[str, Work]:
     array = x[0].permute(1, 2, 0).numpy()
-    rivals = {
+    return {
         "ours": partial(bilateral_filter, x, window, SIGMA_SPACE, SIGMA_RANGE, window="disc"),
         "opencv": partial(cv2.bilateralFilter, array, window, SIGMA_RANGE, SIGMA_SPACE),
     }
-    return race(rivals, "cpu", rounds)
+
+
+def against_opencv(x: Tensor, window: int, rounds: int = 5) -> Times:
+    return race(opencv_rivals(x, window), "cpu", rounds)
 
 
 def against_kornia(x: Tensor, window: int, rounds: int = 5, compiled: bool = False) -> Times:

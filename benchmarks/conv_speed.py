@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 from baselines import Gather, PadConv, Planar
-from timing import race
+from timing import Work, race
 from torch import Tensor
 
 from oslo_ext import Grid, SphereConv2d
@@ -19,8 +19,6 @@ from oslo_ext import Grid, SphereConv2d
 SHAPES = ("128,64", "64,128", "32,256", "16,512")
 BASELINES = {"gather": Gather, "pad+conv": PadConv, "planar": Planar}
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "bfloat16": 3e-2, "float16": 4e-3}
-
-Work = Callable[[], object]
 
 
 def require_close(name: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:

@@ -14,6 +14,12 @@ from oslo_ext import PCNN, denoise_depth
 from oslo_ext.cli.scenes import depth_scene
 
 
+def noisy_depth(height: int, width: int) -> np.ndarray:
+    clean = depth_scene(height, width).clip(0, 60_000)
+    noise = np.random.default_rng(0).normal(0, 20, clean.shape)
+    return (clean + noise * (clean > 0)).astype(np.uint16)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -23,9 +29,7 @@ def main() -> None:
     args = parser.parse_args()
 
     width, height = map(int, args.size.split("x"))
-    clean = depth_scene(height, width).clip(0, 60_000)
-    noise = np.random.default_rng(0).normal(0, 20, clean.shape)
-    frame = (clean + noise * (clean > 0)).astype(np.uint16)
+    frame = noisy_depth(height, width)
     model = PCNN.pretrained().to(args.device)
     noisy = torch.randn(1, 1, height, width, device=args.device)
     estimate = noisy / 4

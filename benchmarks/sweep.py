@@ -1,9 +1,13 @@
 """Times ops of many shapes, drawn from a seed, beside their best alternative. The worst come first.
 
-conv       layers against pad+conv; a patch against conv2d on the bare patch
+conv       convolutions against pad+conv; a patch against conv2d on the bare patch
 copies     pooling, pixel-shuffle and reordering against torch's copy of as many bytes
+layers     every module, against pad+conv or torch's own on bare faces
+filters    the bilateral filters and resampling against OpenCV
+jobs       the denoising jobs against their networks on torch's convolutions
 network    SphereDRUNet against itself on pad+conv: time and peak memory
-start      the import, and what the first call spends on its plan
+start      what the first call spends on its plan
+commands   the import, and each command's wall time with the share of it in convolutions
 """
 
 import argparse
@@ -12,130 +16,28 @@ import multiprocessing
 import random
 import re
 import statistics
-import subprocess
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
+import cv2
 import torch
-from baselines import PadConv, Planar, drunet
-from conv_speed import TOLERANCES, Work, forward_only, require_close, with_backward
-from timing import clock, race
-from torch import Tensor
-from torch.nn.functional import conv_transpose2d
+from sweep_jobs import filter_case, job_case, report_commands
+from sweep_layers import conv_case, copy_case, layer_case, network_case, signal
+from timing import Case, Work, clock, race
 
-from oslo_ext import Grid, SphereDRUNet, functional, reorder
+from oslo_ext import Grid, functional
 
-CHANNELS = (1, 3, 4, 8, 16, 24, 32, 64, 100, 128, 256, 512, 1024)
-# Kernel size, stride, and whether it is transposed. Repeats make the common layer likelier.
-LAYERS = [(3, 1, False)] * 5 + [(3, 2, False), (2, 2, False), (2, 2, True), (1, 1, False)]
-COPIES = ("avg_pool2d", "max_pool2d", "pixel_unshuffle", "pixel_shuffle", "upsample", "reorder")
-NETWORKS = {"paper": (3,), "compact": (3, (32, 64, 128, 256), (1, 1, 2, 1), 2)}
-MOST_ELEMENTS, MOST_MULTIPLICATIONS = 2**25, 2**33
-
-
-class Case(NamedTuple):
-    name: str
-    ours: Work
-    theirs: Work
-
-
-def signal(batch: int, channels: int, npix: int, dtype: str = "float32") -> Tensor:
-    return torch.randn(batch, npix, channels, dtype=getattr(torch, dtype)).mT
-
-
-def draw_size(rng: random.Random, channels: int, multiplications: int) -> tuple[int, int]:
-    """An nside and a batch that keep a case short."""
-    while True:
-        nside, batch = 2 ** rng.randrange(11), rng.choice((1, 1, 1, 2, 8, 64))
-        pixels = 12 * nside**2 * batch
-        if pixels * channels <= MOST_ELEMENTS and pixels * multiplications <= MOST_MULTIPLICATIONS:
-            return nside, batch
-
-
-def conv_case(rng: random.Random) -> Case:
-    size, stride, transposed = rng.choice(LAYERS)
-    ins = rng.choice(CHANNELS)
-    outs = rng.choice((ins, rng.choice(CHANNELS)))
-    nside, batch = draw_size(rng, max(ins, outs), ins * outs * size**2 // stride**2)
-    nside = max(nside, stride)
-    kind = rng.choice(("nested", "nested", "ring", "xy", "patch"))
-    dtype = rng.choice(("float32", "float32", "float32", "bfloat16"))
-    backward, contiguous = rng.random() < 0.4, rng.random() < 0.2
-
-    grid = Grid.patch(4 * nside, nside, 5) if kind == "patch" else Grid(nside, kind)
-    way = Planar(grid, "cpu") if kind == "patch" else PadConv(grid, "cpu")
-    x = signal(batch, ins, grid.npix // (4 if transposed else 1), dtype)
-    shape = (ins, outs) if transposed else (outs, ins)
-    weight = (torch.randn(*shape, size, size) / math.sqrt(ins)).to(x.dtype)
-    their_x, their_weight = way.load(x), weight.contiguous(memory_format=torch.channels_last)
-    if contiguous:
-        x, their_x = x.contiguous(), their_x.contiguous()
-    function = functional.sphere_conv_transpose2d if transposed else functional.sphere_conv2d
-    ours = partial(function, stride=stride, grid=grid)
-
-    def theirs(x: Tensor, weight: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        return conv_transpose2d(x, weight, stride=2) if transposed else way.conv(x, weight, stride)
-
-    name = f"{size}x{size}/{stride}{' transposed' * transposed} {ins}->{outs}, nside {nside} {kind}"
-    name += f", batch {batch}, {dtype}{', contiguous' * contiguous}{', backward' * backward}"
-    out, their_out = ours(x, weight), theirs(their_x, their_weight)
-    require_close(name, out, way.unload(their_out), TOLERANCES[dtype])
-    sides = (ours, x, weight, out), (theirs, their_x, their_weight, their_out)
-    if not backward:
-        return Case(name, *(partial(forward_only, *side[:3]) for side in sides))
-    for side in sides:
-        side[1].requires_grad_(), side[2].requires_grad_()
-    return Case(name, *(partial(with_backward, *side) for side in sides))
-
-
-def plain_copy(data: Tensor) -> Tensor:
-    """Into fresh memory from NumPy, which asks for huge pages as we do. `clone` is often slower."""
-    return torch.from_numpy(np.empty(len(data), np.uint8)).copy_(data)
-
-
-def copy_case(rng: random.Random) -> Case:
-    op, channels = rng.choice(COPIES), rng.choice(CHANNELS)
-    dtype, order = rng.choice(("float32", "float32", "bfloat16")), rng.choice(("nested", "xy"))
-    nside, batch = draw_size(rng, channels, 0)
-    grid = Grid(max(nside, 2), order)
-    npix = grid.npix // (4 if op in ("pixel_shuffle", "upsample") else 1)
-    x = signal(batch, channels * (4 if op == "pixel_shuffle" else 1), npix, dtype)
-    if op == "reorder":
-        ours = partial(forward_only, reorder, x, order, "ring")
-    else:
-        ours = partial(forward_only, getattr(functional, f"sphere_{op}"), x, grid)
-    as_many = torch.ones((x.nbytes + ours().nbytes) // 2, dtype=torch.uint8)
-    name = f"{op} {channels}, nside {grid.nside} {order}, batch {batch}, {dtype}"
-    return Case(name, ours, partial(plain_copy, as_many))
-
-
-def network_case(name: str, nside: int, training: bool) -> Case:
-    torch.manual_seed(0)
-    model, grid = SphereDRUNet(*NETWORKS[name]), Grid(nside)
-    their_model = SphereDRUNet(*NETWORKS[name]).to(memory_format=torch.channels_last)
-    their_model.load_state_dict(model.state_dict())
-    way, x = PadConv(grid, "cpu", scales=4), signal(1, 3, grid.npix)
-    loaded = way.load(torch.cat([x, torch.full_like(x[:, :1], 0.1)], 1))
-
-    def step(network: SphereDRUNet, forward: Callable[[], Tensor]) -> Tensor:
-        with torch.set_grad_enabled(training):
-            out = forward()
-        if training:
-            torch.autograd.grad(out.square().mean(), list(network.parameters()))
-        return out
-
-    return Case(
-        f"{name} network, nside {nside}, {'forward and backward' if training else 'inference'}",
-        partial(step, model, partial(model, x, 0.1)),
-        partial(step, their_model, partial(drunet, way, their_model, loaded)),
-    )
+# How each part draws a case, and how many it draws.
+DRAWN = {
+    "conv": (conv_case, 100),
+    "copies": (copy_case, 100),
+    "layers": (layer_case, 60),
+    "filters": (filter_case, 40),
+    "jobs": (job_case, 12),
+}
+PARTS = (*DRAWN, "network", "start", "commands")
 
 
 def peak_megabytes(side: str, *network: object) -> float:
@@ -181,17 +83,14 @@ def report_networks(args: argparse.Namespace) -> None:
         print(f"{times['theirs'] / times['ours']:8.2f}{cells}  {case.name}", flush=True)
 
 
-def seconds(work: Work, now: Callable[[], float] = clock) -> float:
-    start = now()
+def seconds(work: Work) -> float:
+    start = clock()
     work()
-    return now() - start
+    return clock() - start
 
 
 def report_start() -> None:
     print()
-    for names in "torch", "torch, oslo_ext; oslo_ext.SphereConv2d":
-        command = partial(subprocess.run, [sys.executable, "-c", f"import {names}"], check=True)
-        print(f"import {names}: {seconds(command, time.perf_counter):.2f} s")
     x, weight = signal(1, 4, 12 * 1024**2), torch.randn(4, 4, 3, 3)
     for order in "nested", "xy", "ring":
         call = partial(functional.sphere_conv2d, x, weight, grid=Grid(1024, order))
@@ -204,9 +103,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=["conv", "copies", "network", "start"])
+    parser.add_argument("parts", nargs="*", default=PARTS)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cases", type=int, default=100, help="drawn for conv and for copies")
+    parser.add_argument("--cases", type=int, help="how many to draw for each part")
+    parser.add_argument("--photo", type=Path, help="a photo of your own for the commands")
     parser.add_argument("--show", type=int, default=15, help="how many of the worst to list")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
@@ -221,19 +121,23 @@ def main() -> None:
         ],
     )
     args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}")
 
     torch.manual_seed(args.seed)
+    cv2.setNumThreads(torch.get_num_threads())
     print(f"seed {args.seed}, {torch.get_num_threads()} threads (set OMP_NUM_THREADS for others)")
     for part in args.parts:
-        if part in ("conv", "copies"):
-            rng, draw = random.Random(args.seed), conv_case if part == "conv" else copy_case
-            report(part, (draw(rng) for _ in range(args.cases)), args.rounds, args.show, 0.1)
+        if part in DRAWN:
+            rng, (draw, count) = random.Random(args.seed), DRAWN[part]
+            cases = (draw(rng) for _ in range(args.cases or count))
+            report(part, cases, args.rounds, args.show, 0.1)
         elif part == "network":
             report_networks(args)
         elif part == "start":
             report_start()
         else:
-            parser.error(f"there is no part {part!r}")
+            report_commands(args.photo, min(args.rounds, 3))
 
 
 if __name__ == "__main__":

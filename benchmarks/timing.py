@@ -3,8 +3,17 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+
+Work = Callable[[], object]
+
+
+class Case(NamedTuple):
+    name: str
+    ours: Work
+    theirs: Work
 
 
 def clock(device: torch.device | str = "cpu") -> float:
@@ -13,7 +22,7 @@ def clock(device: torch.device | str = "cpu") -> float:
     return time.thread_time() if alone else time.perf_counter()
 
 
-def _milliseconds(work: Callable[[], object], calls: int, device: torch.device) -> float:
+def _milliseconds(work: Work, calls: int, device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = clock(device)
@@ -24,7 +33,7 @@ def _milliseconds(work: Callable[[], object], calls: int, device: torch.device) 
 
 
 def race(
-    rivals: dict[str, Callable[[], object]],
+    rivals: dict[str, Work],
     device: torch.device | str,
     rounds: int = 5,
     burst_ms: float = 20,

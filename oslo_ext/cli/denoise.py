@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda text: [name.strip() for name in text.split(",")],
         default=[],
         metavar="A,B",
-        help="a sky map's columns to denoise (default: all that hold floats)",
+        help="a sky map's columns to denoise (default: floats, less hit counts, masks and errors)",
     )
     add(
         "--weights",

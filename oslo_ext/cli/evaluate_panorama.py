@@ -126,12 +126,12 @@ def _print_scores(args: argparse.Namespace, sigmas: Sequence[float]) -> None:
     from tqdm import tqdm
 
     from ..jobs.panorama import denoise_panorama
-    from ..models.drunet import SphereDRUNet
+    from ..models.planar import load_denoiser
     from ..training.panorama_photos import list_photos, read_panorama
     from ..training.panorama_scores import SCORE_WIDTH, panorama_score
 
     paths = list_photos(args.photos)
-    model = SphereDRUNet.load(args.weights) if args.weights else None
+    model = load_denoiser(args.weights) if args.weights else None
     denoise = partial(denoise_panorama, model=model, device=args.device)
     rows = {}
     for seed, path in enumerate(tqdm(paths, leave=False, disable=args.quiet or None)):
@@ -144,6 +144,6 @@ def _print_scores(args: argparse.Namespace, sigmas: Sequence[float]) -> None:
         ]
     rows["mean"] = [fmean(column) for column in zip(*rows.values(), strict=True)]
     width = max(map(len, ["WS-PSNR at sigma", *rows]))
-    print("WS-PSNR at sigma".ljust(width), *(f"{sigma:6g}" for sigma in sigmas))
+    say("WS-PSNR at sigma".ljust(width) + "".join(f" {sigma:6g}" for sigma in sigmas))
     for name, scores in rows.items():
-        print(name.ljust(width), *(f"{score:6.2f}" for score in scores))
+        say(name.ljust(width) + "".join(f" {score:6.2f}" for score in scores))

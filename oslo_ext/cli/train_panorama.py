@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .console import say
 from .options import add_run_arguments
 
 EXAMPLES = """\
@@ -58,5 +59,5 @@ def run(args: argparse.Namespace) -> int:
     device = pick_device(args.device)
     train_panorama(args.photos, args.output, preset, device, progress=not args.quiet)
     if is_leader() and not args.quiet:
-        print(f"wrote {args.output / WEIGHTS_NAME}")
+        say(f"wrote {args.output / WEIGHTS_NAME}")
     return 0
