@@ -86,7 +86,7 @@ def compile_commands(nvcc: str | None) -> tuple[dict[str, tuple[Path, str]], str
     libraries = "-fopenmp"
     for name, flags in INSTRUCTION_SETS.items():
         for source in sorted(CSRC.glob("cpu/*.cpp")):
-            command = f"{cxx} -fno-math-errno {flags} -DOSLO_ISA={name}"
+            command = f"{cxx} -fno-math-errno -fno-trapping-math {flags} -DOSLO_ISA={name}"
             objects[f"{source.stem}.{name}.o"] = (source, command)
     if nvcc:
         architectures = cuda_architectures(nvcc)

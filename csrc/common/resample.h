@@ -1,5 +1,5 @@
 // Lanczos-4 resampling between an equirectangular photo and a HEALPix sphere in xy order.
-// The CPU and CUDA kernels are loops around blend_rows, filter_ring and interpolate.
+// The CPU and CUDA kernels are loops around blend_rows, filter_ring, read_spheres and write_pixel.
 //
 // To the sphere, the filter is separable: photo rows blend into one row at a ring's latitude, which
 // is then filtered along the ring. Both filters widen where the sphere is the coarser grid.
@@ -219,51 +219,62 @@ OSLO_HD void filter_ring(const ResampleArgs& args, const RingFilter& filter, int
   reinterpret_cast<Pixel<kLanes>*>(args.sphere)[ring_pixel(args.nside, filter.ring, phase)] = sum;
 }
 
-// The 8 x 8 pixels around one point, from (x, y) on in a quadrant's frame.
-struct SphereWindow {
-  int quadrant, x, y;
-  float across[kLanczosTaps], down[kLanczosTaps], scale;
-};
-
 OSLO_HD double ring_of_row(const ResampleArgs& args, int row) {
   return ring_at(args.nside, args.north - (row + 0.5) * args.row_angle);
 }
 
-OSLO_HD SphereWindow sphere_window(const ResampleArgs& args, double ring, int column) {
-  // The nudge puts a column on a seam in the same quadrant after any quarter turn.
-  const double quadrants = (args.west + (column + 0.5) * args.column_angle) * (2 / kPi) + 1e-12;
-  const double quadrant = floor(quadrants), sum = 2 * args.nside - 1 - ring;
-  const double difference = (2 * (quadrants - quadrant) - 1) * ring_quarter(args.nside, ring);
-  const double x = (sum + difference) / 2, y = (sum - difference) / 2;
-  SphereWindow window;
-  window.quadrant = int(quadrant) & 3;
-  window.x = int(floor(x)) - 3;
-  window.y = int(floor(y)) - 3;
-  const float left = float(window.x - x), top = float(window.y - y);
-  float across = 0, down = 0;
-  OSLO_VECTOR_LOOP
-  for (int i = 0; i < kLanczosTaps; ++i) {
-    window.across[i] = lanczos(left + i);
-    window.down[i] = lanczos(top + i);
-  }
-  OSLO_UNROLL
-  for (int i = 0; i < kLanczosTaps; ++i) {
-    across += window.across[i];
-    down += window.down[i];
-  }
-  window.scale = 1 / (across * down);
-  return window;
-}
+// The 8 x 8 pixels around each of kCount points, from (x, y) on in a quadrant's frame. The CPU
+// places a run of them at once, in vectors.
+template <int kCount>
+struct SphereWindows {
+  int quadrant[kCount], x[kCount], y[kCount];
+  float across[kLanczosTaps][kCount], down[kLanczosTaps][kCount], scale[kCount];
 
-template <int kLanes>
-OSLO_HD Pixel<kLanes> read_window(const float* sphere, int nside, const SphereWindow& window) {
+  OSLO_HD SphereWindows(const ResampleArgs& args, double ring, int first_column) {
+    const double sum = 2 * args.nside - 1 - ring, quarter = ring_quarter(args.nside, ring);
+    float left[kCount], top[kCount];
+    for (int n = 0; n < kCount; ++n) {
+      // The nudge puts a column on a seam in the same quadrant after any quarter turn.
+      const double quadrants =
+          (args.west + (first_column + n + 0.5) * args.column_angle) * (2 / kPi) + 1e-12;
+      const double whole = floor(quadrants), difference = (2 * (quadrants - whole) - 1) * quarter;
+      const double exact_x = (sum + difference) / 2, exact_y = (sum - difference) / 2;
+      quadrant[n] = int(whole) & 3;
+      x[n] = int(floor(exact_x)) - 3;
+      y[n] = int(floor(exact_y)) - 3;
+      left[n] = float(x[n] - exact_x);
+      top[n] = float(y[n] - exact_y);
+    }
+    for (int n = 0; n < kCount; ++n) {
+      float across_sum = 0, down_sum = 0;
+      OSLO_UNROLL
+      for (int i = 0; i < kLanczosTaps; ++i) {
+        across_sum += across[i][n] = lanczos(left[n] + i);
+        down_sum += down[i][n] = lanczos(top[n] + i);
+      }
+      scale[n] = 1 / (across_sum * down_sum);
+    }
+  }
+};
+
+template <int kLanes, int kCount>
+OSLO_HD Pixel<kLanes> read_window(const float* sphere, int nside,
+                                  const SphereWindows<kCount>& windows, int n) {
+  const int quadrant = windows.quadrant[n], x = windows.x[n], y = windows.y[n];
   const auto* pixels = reinterpret_cast<const Pixel<kLanes>*>(sphere);
   const auto fits = [&](int start) {
     return start >= -nside && (start < 0 ? start + nside : start) + kLanczosTaps <= nside;
   };
+#ifdef __CUDACC__
   float columns[kLanczosTaps * kLanes] = {};
+#else
+  typedef float Run
+      __attribute__((vector_size(kLanczosTaps * sizeof(float)), aligned(4), may_alias));
+  Run runs[kLanes] = {};
+  const float* const columns = reinterpret_cast<const float*>(runs);
+#endif
   const auto add_row = [&](const Pixel<kLanes>* row, float weight) {
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
     OSLO_UNROLL
     for (int i = 0; i < kLanczosTaps; ++i) {
       const Pixel<kLanes> pixel = row[i];
@@ -271,22 +282,21 @@ OSLO_HD Pixel<kLanes> read_window(const float* sphere, int nside, const SphereWi
       for (int c = 0; c < kLanes; ++c) columns[i * kLanes + c] += weight * pixel.lane[c];
     }
 #else
-    const float* values = reinterpret_cast<const float*>(row);
-    OSLO_VECTOR_LOOP
-    for (int i = 0; i < kLanczosTaps * kLanes; ++i) columns[i] += weight * values[i];
+    OSLO_UNROLL
+    for (int i = 0; i < kLanes; ++i) runs[i] += weight * reinterpret_cast<const Run*>(row)[i];
 #endif
   };
-  if (fits(window.x) && fits(window.y)) {
-    const Pixel<kLanes>* corner = pixels + frame_pixel(nside, window.quadrant, window.x, window.y);
+  if (fits(x) && fits(y)) {
+    const Pixel<kLanes>* corner = pixels + frame_pixel(nside, quadrant, x, y);
     OSLO_UNROLL
-    for (int j = 0; j < kLanczosTaps; ++j) add_row(corner + j * nside, window.down[j]);
+    for (int j = 0; j < kLanczosTaps; ++j) add_row(corner + j * nside, windows.down[j][n]);
   } else {
     for (int j = 0; j < kLanczosTaps; ++j) {
       Pixel<kLanes> row[kLanczosTaps];
       for (int i = 0; i < kLanczosTaps; ++i) {
-        row[i] = pixels[continued_pixel(nside, window.quadrant, window.x + i, window.y + j)];
+        row[i] = pixels[continued_pixel(nside, quadrant, x + i, y + j)];
       }
-      add_row(row, window.down[j]);
+      add_row(row, windows.down[j][n]);
     }
   }
   Pixel<kLanes> sum{};
@@ -294,9 +304,11 @@ OSLO_HD Pixel<kLanes> read_window(const float* sphere, int nside, const SphereWi
   for (int i = 0; i < kLanczosTaps; ++i) {
     OSLO_UNROLL
     for (int c = 0; c < kLanes; ++c) {
-      sum.lane[c] += window.across[i] * window.scale * columns[i * kLanes + c];
+      sum.lane[c] += windows.across[i][n] * columns[i * kLanes + c];
     }
   }
+  OSLO_UNROLL
+  for (int c = 0; c < kLanes; ++c) sum.lane[c] *= windows.scale[n];
   return sum;
 }
 
@@ -340,27 +352,44 @@ OSLO_HD void add_back(float* value, const float* lost, float knee) {
     value[c] += grey_share * grey + colour_share * (lost[c] - grey);
 }
 
-// Writes one pixel of the photo. `ring` is ring_of_row(args, row).
+// What one window reads from the sphere, and from the original's.
 template <int kLanes>
-OSLO_HD void interpolate(const ResampleArgs& args, double ring, int row, int column) {
+struct Sample {
+  Pixel<kLanes> value, held;
+};
+
+template <int kLanes, int kCount>
+OSLO_HD Sample<kLanes> read_spheres(const ResampleArgs& args, const SphereWindows<kCount>& windows,
+                                    int n) {
+  Sample<kLanes> sample{read_window<kLanes>(args.sphere, args.nside, windows, n), {}};
+  if (args.original)
+    sample.held = read_window<kLanes>(args.original_sphere, args.nside, windows, n);
+  return sample;
+}
+
+// `knee` for one row. It follows the share of white noise's power that is lost there, where a ring
+// has fewer pixels than the row.
+OSLO_HD float row_knee(const ResampleArgs& args, double ring) {
+  const float held = float(ring_quarter(args.nside, ring) * args.column_angle * (2 / kPi));
+  return args.knee * sqrtf(larger(1 - held, 0.07f));
+}
+
+template <int kLanes>
+OSLO_HD void write_pixel(const ResampleArgs& args, int row, int column, Sample<kLanes> sample,
+                         float knee) {
   constexpr int kChannels = Pixel<kLanes>::kChannels;
-  const SphereWindow window = sphere_window(args, ring, column);
   const int64_t first = (int64_t{row} * args.width + column) * kChannels;
-  Pixel<kLanes> value = read_window<kLanes>(args.sphere, args.nside, window);
   if (args.original) {
-    const Pixel<kLanes> held = read_window<kLanes>(args.original_sphere, args.nside, window);
     float lost[kChannels];
     OSLO_UNROLL
     for (int c = 0; c < kChannels; ++c) {
-      lost[c] = load_value(args.original, args.dtype, first + c) - held.lane[c];
+      lost[c] = load_value(args.original, args.dtype, first + c) - sample.held.lane[c];
     }
-    // The share of white noise's power that is lost: a ring has fewer pixels than a row.
-    const float held_share = float(ring_quarter(args.nside, ring) * args.column_angle * (2 / kPi));
-    const float noise = larger(1 - held_share, 0.07f);
-    add_back<kChannels>(value.lane, lost, args.knee * sqrtf(noise));
+    add_back<kChannels>(sample.value.lane, lost, knee);
   }
   OSLO_UNROLL
-  for (int c = 0; c < kChannels; ++c) store_value(args.photo, args.dtype, first + c, value.lane[c]);
+  for (int c = 0; c < kChannels; ++c)
+    store_value(args.photo, args.dtype, first + c, sample.value.lane[c]);
 }
 
 // Calls `function` with the sphere's lanes as a compile-time constant.

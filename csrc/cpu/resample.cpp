@@ -33,21 +33,32 @@ void to_sphere(const ResampleArgs& args, const Context& context) {
   }
 }
 
+// One pixel is a long chain of dependent steps. In short loops, many of them overlap.
+template <int kLanes>
+__attribute__((noinline, flatten)) void interpolate_run(const ResampleArgs args, double ring,
+                                                        int row, int left) {
+  const int count = smaller(kTile, args.width - left);
+  const float knee = row_knee(args, ring);
+  const SphereWindows<kTile> windows(args, ring, left);
+  Sample<kLanes> samples[kTile];
+  for (int i = 0; i < count; ++i) samples[i] = read_spheres<kLanes>(args, windows, i);
+  for (int i = 0; i < count; ++i) write_pixel(args, row, left + i, samples[i], knee);
+}
+
 void to_photo(const ResampleArgs& args, const Context& context) {
   visit_photo(args, [&](auto element) {
     ask_for_huge_pages(args.photo, sizeof(element) * args.channels * args.width * args.height);
   });
+  const int band = smaller(kTile, ceil_div(args.height, 4 * context.threads));
 #pragma omp parallel for schedule(dynamic) num_threads(context.threads) firstprivate(args)
-  for (int top = 0; top < args.height; top += kTile) {
-    const int rows = smaller(kTile, args.height - top);
+  for (int top = 0; top < args.height; top += band) {
+    const int rows = smaller(band, args.height - top);
     double rings[kTile];
     for (int j = 0; j < rows; ++j) rings[j] = ring_of_row(args, top + j);
     visit_lanes(args, [&](auto lanes) {
       for (int left = 0; left < args.width; left += kTile) {
         for (int j = 0; j < rows; ++j) {
-          for (int column = left; column < smaller(left + kTile, args.width); ++column) {
-            interpolate<lanes.value>(args, rings[j], top + j, column);
-          }
+          interpolate_run<lanes.value>(args, rings[j], top + j, left);
         }
       }
     });
