@@ -102,3 +102,10 @@ def test_grids_ignore_the_default_device():
 def test_bad_grids_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("nside", [1, 16, 8192, 32768])
+def test_nested_numbers_are_healpys(nside):
+    face, x, y = (torch.randint(size, (500,)) for size in (12, nside, nside))
+    expected = healpy.xyf2pix(nside, x.numpy(), y.numpy(), face.numpy(), nest=True)
+    assert pixel_numbers(nside, "nested", face, x, y).tolist() == expected.tolist()

@@ -69,6 +69,8 @@ void run<kIsa>(const WeightGradArgs& args, const Context& given) {
   const Choice choice =
       choose_kernel(args.kernel, args.dtype, step.pass, step.grad_weight, step.grad_out, true);
   const Context context = with_useful_threads(given, choice.cycles);
+  const Weight& grad = step.grad_weight;
+  ask_for_huge_pages(grad.data, grad.out_channels * grad.out_stride * element_bytes(grad.dtype));
   if (choice.kernel == Kernel::thin && thin_weight_grad(step, args.dtype, context)) return;
   const Patches patches = patches_of(step.pass, step.x.batch, step.grad_out.rows);
   if (choice.kernel == Kernel::winograd && winograd_weight_grad(step, args.dtype, patches, context))

@@ -6,6 +6,9 @@ namespace oslo {
 inline namespace OSLO_ISA {
 namespace {
 
+// From an element to one that is moved a few blocks later.
+inline int64_t ahead(const Weight& w) { return w.out_stride < w.in_stride ? 4 * w.in_stride : 64; }
+
 // Calls move(first element, outputs, elements, the offset of each element's vector in the slab).
 template <class T, class Move>
 void for_each_block(const Weight& w, int slab, Range ins, Move&& move) {
@@ -75,6 +78,7 @@ void pack_weights(const Weight& weight, int slab, Range ins, A* packed) {
       Vector<A> block[kLanes<A>];
       OSLO_UNROLLED
       for (int o = 0; o < kLanes<A>; ++o) {
+        __builtin_prefetch(first + o * stride + ahead(weight));
         block[o] = o < outs ? load(first + o * stride, count) : Vector<A>{};
       }
       interleave(block);
@@ -96,7 +100,10 @@ void unpack_weights(const Weight& weight, int slab, Range ins, const A* packed) 
       OSLO_UNROLLED
       for (int i = 0; i < kLanes<A>; ++i) block[i] = i < count ? load(packed + at[i]) : Vector<A>{};
       interleave(block);
-      for (int o = 0; o < outs; ++o) store(first + o * stride, block[o], count);
+      for (int o = 0; o < outs; ++o) {
+        __builtin_prefetch(first + o * stride + ahead(weight));
+        store(first + o * stride, block[o], count);
+      }
     });
   });
 }

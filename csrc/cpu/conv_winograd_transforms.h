@@ -167,8 +167,7 @@ class InputTransform {
   const Rows x_;
   const Dtype dtype_;
   const InputLayout layout_;
-  const int padded_;
-  std::vector<Floats> rows_;  // zeros, then room to widen or pad the rows of one window
+  const std::vector<float> zeros_;
 };
 
 }  // namespace OSLO_ISA

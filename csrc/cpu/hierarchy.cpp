@@ -107,8 +107,10 @@ __attribute__((noinline)) void exchange_run(const HierarchyArgs& args, int sampl
         if (some[j] < 0) family.children[j] = absent, family.guides[j] = lowest, --family.present;
       }
     }
-    for (; family.channel < whole; family.channel += kStep)
+    for (; family.channel < whole; family.channel += kStep) {
+      family.prefetch();
       exchange<T, kMode, kUp>(family, mean, guided);
+    }
     family.count = rest;
     if (rest) exchange<T, kMode, kUp>(family, mean, guided);
   }

@@ -7,6 +7,10 @@
 namespace oslo {
 inline namespace OSLO_ISA {
 
+// Later children mostly follow in memory, but in more streams than the hardware keeps up with.
+template <class T>
+constexpr int kAhead = 4096 / sizeof(T);
+
 // What a mode computes on. Pixel-shuffle moves bits, so its vectors hold more 16-bit elements.
 template <class T, Exchange kMode>
 struct Lanes {
@@ -34,6 +38,10 @@ struct OneFamily {
   int present, channel, count;
 
   OSLO_INLINE T* coarse(int widening) const { return parent + channel * widening; }
+  OSLO_INLINE void prefetch() const {
+    OSLO_UNROLLED
+    for (int j = 0; j < 4; ++j) __builtin_prefetch(children[j] + channel + kAhead<T>);
+  }
   OSLO_INLINE void read_fine(bool guide, typename L::V* values) const {
     OSLO_UNROLLED
     for (int j = 0; j < 4; ++j)
@@ -99,9 +107,8 @@ struct AdjacentFamilies {
     for (int j = 0; j < 4; ++j) L::write(children + offset(j), values[j], count);
   }
   OSLO_INLINE void prefetch() const {
-    constexpr int kAhead = 2048 / sizeof(T);
     OSLO_UNROLLED
-    for (int j = 0; j < 4; ++j) __builtin_prefetch(children + offset(j) + kAhead);
+    for (int j = 0; j < 4; ++j) __builtin_prefetch(children + offset(j) + kAhead<T>);
   }
   OSLO_INLINE int64_t offset(int j) const { return j / 2 * second_half + j % 2 * count; }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -32,10 +33,11 @@ constexpr int64_t odd_lines(int64_t size) {
 // Faulting fresh memory in 4 KB at a time costs more than a convolution that fills it.
 inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
-
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = round_up(start, kHugePage), end = (start + bytes) / kHugePage * kHugePage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  if (bytes < kHugePage) return;
+  // Out to whole pages, since an allocation often stops just short of a huge page's end.
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data), first = start / page * page;
+  madvise(reinterpret_cast<void*>(first), start + bytes - first, MADV_HUGEPAGE);
 #endif
 }
 

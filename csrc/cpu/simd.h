@@ -191,14 +191,6 @@ OSLO_INLINE void convert(To* to, const From* from, int count) {
   if (i < count) store(to + i, load(from + i, count - i), count - i);
 }
 
-// As `convert`, but fills the last vector with zeros.
-template <class T>
-OSLO_INLINE void widen_row(Accumulator<T>* to, const T* from, int count) {
-  int i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) store(to + i, load(from + i));
-  if (i < count) store(to + i, load(from + i, count - i));
-}
-
 // Stops GCC from working out, ahead of a loop, more addresses from a pointer than registers hold.
 template <class T>
 OSLO_INLINE void hide_from_optimiser(T*& pointer) {

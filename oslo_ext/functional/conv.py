@@ -138,10 +138,12 @@ def sphere_conv_transpose2d(
 def sphere_subpixel_conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, grid: Grid | None = None
 ) -> Tensor:
-    """`sphere_conv2d` and then `sphere_pixel_shuffle` onto `grid`; one kernel without a bias."""
+    """`sphere_conv2d` and then `sphere_pixel_shuffle` onto `grid`, fused where that pays."""
     stencil = stencil_name(_kernel_size(weight), 1)
     coarse, fine = upsampling_grids(batched(x), grid)
-    if bias is not None or weight.shape[0] % 4:
+    # The one kernel needs a copy of the weight in another order. The output may be less to move.
+    outputs = x.numel() // max(weight.shape[1], 1) * weight.shape[0]
+    if bias is not None or weight.shape[0] % 4 or weight.numel() > max(outputs, 2**15):
         shuffled_onto = fine if fine.coarser() == coarse else coarse
         return sphere_pixel_shuffle(sphere_conv2d(x, weight, bias, 1, coarse), shuffled_onto)
     by_child = weight.unflatten(0, (-1, 4)).transpose(1, 2).flatten(3)

@@ -164,12 +164,16 @@ def _tiled_pass(
     count, step = len(origins[0]), _TILES_AT_ONCE[device.type]
     sources = torch.empty(count, *unread.shape, dtype=torch.int32, device=device)
     targets = sources.new_empty(count, len(taps), TILE_HEIGHT, TILE_WIDTH)
+    same_tiles = source == target and source.nside % TILE_HEIGHT == 0  # none overhangs its face
     for start in range(0, count, step):
         some = slice(start, start + step)
         tiles = (origins[0][some], origins[1][some], origins[2][some])
         for child in range(sources.shape[1]):
             rows = _window_rows(source, stencil.source_scale, child, tiles, 1, across_turns)
             sources[some, child] = rows
+        if same_tiles:
+            targets[some] = sources[some, :, 1:-1, 1:-1]
+            continue
         for child in range(targets.shape[1]):
             targets[some, child] = _window_rows(
                 target, stencil.target_scale, child, tiles, 0, False
