@@ -171,3 +171,9 @@ def test_fused_stages_have_the_derivatives_of_their_layers():
     for one, other in zip(fused, derivatives(), strict=True):
         assert_matches(one, other, 1e-12)
     assert len(called) == 2 * 6
+
+
+def test_a_folder_is_not_taken_for_weights(tmp_path):
+    for load in SphereDRUNet.load, load_denoiser:
+        with pytest.raises(ValueError, match="is a folder"):
+            load(tmp_path)

@@ -17,7 +17,6 @@ oslo-ext depth frame.png -o smooth.png --preview compare.png
 oslo-ext depth disparity.pfm -o clean.pfm --sigma 0.5
 oslo-ext depth frames/ -o clean/ --fill-holes
 """
-_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".pnm", ".pfm", ".npy", ".exr")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +66,11 @@ class _DepthMap:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ..files.depth import SUFFIXES
+
     def load_model() -> Any:
         from ..models.pcnn import PCNN
 
         return PCNN.load(args.weights) if args.weights else PCNN.pretrained()
 
-    return run_batch(args, _SUFFIXES, _DepthMap, load_model)
+    return run_batch(args, SUFFIXES, _DepthMap, load_model)

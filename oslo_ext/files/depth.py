@@ -8,6 +8,8 @@ import numpy as np
 
 from .image import ImageFile
 
+SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".pnm", ".pfm", ".npy", ".exr")
+
 
 @dataclass(frozen=True)
 class DepthFile:

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from .drunet import SphereDRUNet
+from .stored import require_file
 
 _PUBLISHED = {"drunet": "drunet_color.pth", "drunet-gray": "drunet_gray.pth"}
 
@@ -21,6 +22,7 @@ def load_denoiser(source: str | os.PathLike[str]) -> SphereDRUNet:
     path = Path(source)
     if str(source) in _PUBLISHED and not path.exists():
         path = _downloaded(_PUBLISHED[str(source)])
+    require_file(path)
     try:
         if path.suffix.lower() not in (".pth", ".pt"):
             tensors = safetensors.torch.load_file(path)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..atomic import remove_partial_files
-from ..files.depth import read_depth
+from ..files.depth import SUFFIXES, read_depth
 from ..jobs.depth_holes import default_valid, nearest_valid
 from ..metrics import decibels
 from ..models.pcnn import PCNN
@@ -24,7 +24,6 @@ RECIPE = Recipe(
     steps=50_000, learning_rate=1.5e-3, warmup_steps=200, betas=(0.9, 0.99), clip_norm=2
 )
 BATCH_SIZE, PATCH_SIZE = 24, 96
-_SUFFIXES = {".png", ".pgm", ".pfm", ".tif", ".tiff", ".npy"}
 _VALIDATION_SIGMA, _VALIDATION_SIZE = 20, 512
 
 
@@ -33,7 +32,7 @@ def read_clean_maps(folder: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     Those that are not 8-bit are scaled to a largest value of 255."""
     maps = {}
     for path in sorted(Path(folder).iterdir()):
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith("."):
+        if path.suffix.lower() in SUFFIXES and not path.name.startswith("."):
             stored = read_depth(path).values
             depth = stored.astype(np.float32)
             if not (valid := default_valid(depth)).any():
@@ -41,7 +40,7 @@ def read_clean_maps(folder: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             scale = 1 if stored.dtype == np.uint8 else 255 / depth[valid].max()
             maps[path.name] = nearest_valid(depth, valid)[0] * scale
     if not maps:
-        raise ValueError(f"{folder} holds no depth maps ({', '.join(sorted(_SUFFIXES))})")
+        raise ValueError(f"{folder} holds no depth maps ({', '.join(SUFFIXES)})")
     return maps
 
 
