@@ -22,7 +22,7 @@ TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "bfloat16": 3e-2, "float16": 4e
 
 
 def require_close(name: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:
-    error = float((ours.double() - theirs.double()).abs().max() / theirs.abs().max())
+    error = float((ours - theirs).abs().max() / theirs.abs().max())
     if not error <= tolerance:
         raise SystemExit(f"{name} differs from ours by {error:.1e} of the largest value")
 

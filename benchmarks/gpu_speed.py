@@ -13,6 +13,7 @@ from typing import Any
 import baselines
 import bilateral_speed
 import torch
+from conv_speed import require_close
 from timing import race
 from torch import Tensor
 
@@ -56,12 +57,6 @@ class Bench:
         return cuda_kernels(self.device) if self.device.type == "cuda" else []
 
 
-def require_close(ours: Tensor, theirs: Tensor, tolerance: float = 0.03) -> None:
-    error = ((ours - theirs).abs().max() / theirs.abs().max()).item()
-    if not error <= tolerance:
-        raise SystemExit(f"results differ by {error:.3g} of the largest value: not timing them")
-
-
 def with_kernel(name: str, work: Callable[[], object]) -> object:
     with conv_kernel(name):
         return work()
@@ -88,7 +83,7 @@ def forward(bench: Bench) -> Iterator[Row]:
         x, weight = bench.signal(channels, grid), bench.weight(channels, channels)
         padded, gather = baselines.PadConv(grid, bench.device), baselines.Gather(grid, bench.device)
         faces, ours = padded.load(x), partial(functional.sphere_conv2d, x, weight)
-        require_close(ours(), padded.unload(padded.conv(faces, weight)))
+        require_close("pad+conv", ours(), padded.unload(padded.conv(faces, weight)), 0.03)
         rivals = {
             "ours": ours,
             "pad+conv": partial(padded.conv, faces, weight),
@@ -179,7 +174,7 @@ def network(bench: Bench) -> Iterator[Row]:
     theirs = SphereDRUNet().to(bench.device, bench.dtype, memory_format=torch.channels_last)
     theirs.requires_grad_(False).load_state_dict(model.state_dict())
     arguments = padded, theirs, padded.load(x)
-    require_close(ours(), padded.unload(baselines.drunet(*arguments)), 0.05)
+    require_close("pad+conv", ours(), padded.unload(baselines.drunet(*arguments)), 0.05)
     rivals = {
         "ours": ours,
         "pad+conv": partial(baselines.drunet, *arguments),

@@ -79,6 +79,11 @@ def test_tiles_give_the_whole_images_result(model, shape, monkeypatch):
     torch.testing.assert_close(model.denoise(depth), whole, rtol=0, atol=1e-4, equal_nan=True)
 
 
+@torch.no_grad()
+def test_an_empty_batch_stays_empty():
+    assert SRCNN(4)(torch.randn(0, 1, 8, 7)).shape == (0, 1, 8, 7)
+
+
 def test_weights_survive_a_file(tmp_path):
     model, depth = scrambled(PCNN(3, 4, bilateral=False)), torch.randn(1, 1, 9, 9)
     model.save(tmp_path / "model.safetensors")

@@ -121,6 +121,13 @@ def test_export_keeps_gradients(case):
     assert_same(results(torch.export.export(layer, (x,)).module(), x), results(layer, x))
 
 
+def test_export_leaves_the_batch_open():
+    layer, x = oslo_ext.SphereSubpixelConv2d(32, 32, bias=False), torch.randn(9, 32, 48)
+    open_batch = [{0: torch.export.Dim("batch")}]
+    exported = torch.export.export(layer, (x[:2],), dynamic_shapes=open_batch).module()
+    torch.testing.assert_close(exported(x), layer(x))
+
+
 def test_traces_without_a_graph_break(case):
     layer, x = case
     torch.compiler.reset()

@@ -1,5 +1,6 @@
 // Lanczos-4 resampling between an equirectangular photo and a HEALPix sphere in xy order.
-// The CPU and CUDA kernels are loops around blend_rows, filter_ring, read_spheres and write_pixel.
+// The CPU and CUDA kernels are loops around blend_rows and filter_ring one way, and around
+// SphereWindows, read_spheres and write_pixel the other.
 //
 // To the sphere, the filter is separable: photo rows blend into one row at a ring's latitude, which
 // is then filtered along the ring. Both filters widen where the sphere is the coarser grid.

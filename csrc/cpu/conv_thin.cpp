@@ -90,8 +90,9 @@ std::vector<float> weights_for(const Weight& weight, const Products& products) {
   std::vector<float> packed(size_t(round_up(weight.out_channels, kChunk)) * products.size());
   visit_narrow(weight.dtype, [&](auto element) {
     const auto* const data = static_cast<const decltype(element)*>(weight.data);
-    for (int o = 0; o < weight.out_channels; ++o) {
-      float* const to = &packed[size_t(o / kChunk) * products.size() * kChunk + o % kChunk];
+    for (int o = 0; o < weight.out_channels && products.size(); ++o) {
+      float* const to =
+          packed.data() + (size_t(o / kChunk) * products.size() * kChunk + o % kChunk);
       for (int64_t k = 0; k < products.size(); ++k) {
         to[k * kChunk] = widen(data[weight.offset(o, products[k].in, products[k].tap)]);
       }

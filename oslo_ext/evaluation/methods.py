@@ -6,7 +6,6 @@ Images are (3, height, width) and spheres (3, pixels) in xy order, with values f
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from ..functional.resample import equirectangular_to_healpix
 from ..geometry.grid import Grid
+from ..geometry.plane import plane
 from ..jobs.noise_map import for_each_pixel, resampled_noise
 from ..jobs.panorama import denoise_panorama
 from ..jobs.sphere import model_on, nside_step
@@ -110,9 +110,4 @@ def _as_photo(model: SphereDRUNet, noisy: Tensor, sigma: float) -> Tensor:
 
 
 def _on_planes(model: SphereDRUNet, images: Tensor, sigma: float) -> Tensor:
-    return _run(model, images.flatten(2), sigma, _plane(*images.shape[2:])).reshape(images.shape)
-
-
-@lru_cache(maxsize=2)  # the ERP image's and the cube's
-def _plane(height: int, width: int) -> Grid:
-    return Grid.block(width, 0, range(width), range(height))
+    return _run(model, images.flatten(2), sigma, plane(*images.shape[2:])).reshape(images.shape)

@@ -138,7 +138,7 @@ def _listed_pass(sources: Tensor, targets: Tensor, taps: np.ndarray) -> Pass:
 
 
 def _local_pass(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> Pass:
-    """With no neighbours to read, tiles can follow the order of memory, and are all full."""
+    """With no neighbours to read, tiles can follow the order of memory."""
     coarse, taps = source if stencil.source_scale == 1 else target, _taps(stencil)
 
     def rows(grid: Grid, scale: int) -> Tensor:

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from .drunet import SphereDRUNet
-from .stored import require_file
+from .stored import refuse_folder
 
 _PUBLISHED = {"drunet": "drunet_color.pth", "drunet-gray": "drunet_gray.pth"}
 
@@ -22,7 +22,7 @@ def load_denoiser(source: str | os.PathLike[str]) -> SphereDRUNet:
     path = Path(source)
     if str(source) in _PUBLISHED and not path.exists():
         path = _downloaded(_PUBLISHED[str(source)])
-    require_file(path)
+    refuse_folder(path)
     try:
         if path.suffix.lower() not in (".pth", ".pt"):
             tensors = safetensors.torch.load_file(path)

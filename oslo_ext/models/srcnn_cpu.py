@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ..functional.conv import sphere_conv2d
 from ..geometry.grid import Grid
+from ..geometry.plane import plane
 from ..ops.layout import empty_signal
 from ..ops.windows import WINDOW, windows
 
@@ -39,9 +40,9 @@ class CpuLayers:
                 features[:, -1, :, 1] = 0
             if width % 2:
                 features[:, :, -1, :, 1] = 0
-            signal = features.view(len(features), grid.npix, -1).mT
+            signal = features.view(len(features), grid.npix, weight.shape[1]).mT
             out = sphere_conv2d(signal, weight, bias, grid=grid, relu=weight is not self._tail)
-            return out.mT.view(*features.shape[:5], -1)
+            return out.mT.view(*features.shape[:5], len(weight) * grid.npix // pixels.npix)
 
         if height % 2 or width % 2:
             filling = (0, width % 2, 0, height % 2)
@@ -56,11 +57,11 @@ class CpuLayers:
         height, width = (size - WINDOW + 1 for size in estimate.shape[1:])
         like = self._head.new_empty(len(estimate))
         out = empty_signal(like, len(self._head), height * width).mT
-        out = out.view(len(like), height // 2, width // 2, 2, 2, -1)
+        out = out.view(len(like), height // 2, width // 2, 2, 2, len(self._head))
         for top in range(0, height, self._rows):
             rows = slice(top, top + self._rows + WINDOW - 1)
             seen = windows(estimate[:, rows], residual[:, rows], self._head.dtype)
-            grid = _rectangle(*seen.shape[1:3])
+            grid = plane(*seen.shape[1:3])
             strip = sphere_conv2d(
                 seen.flatten(1, 2).mT, self._head, self._head_bias, grid=grid, relu=True
             )
@@ -69,18 +70,12 @@ class CpuLayers:
         return out
 
 
-@lru_cache(32)
-def _rectangle(height: int, width: int) -> Grid:
-    """Part of one face is a planar image, and what lies outside it counts as zero."""
-    return Grid.block(2 * max(height, width), 0, range(width), range(height))
-
-
 @lru_cache(16)
 def _grids(rows: int, columns: int) -> tuple[Grid, Grid]:
     """Of a folded image's blocks, and of its pixels."""
-    plain = _rectangle(2 * rows, 2 * columns)
+    plain = plane(2 * rows, 2 * columns)
     pixels = plain.pixels.view(rows, 2, columns, 2).transpose(1, 2).flatten()
-    return _rectangle(rows, columns), Grid(plain.nside, "xy", pixels)
+    return plane(rows, columns), Grid(plain.nside, "xy", pixels)
 
 
 def _folded_weight(weight: Tensor) -> Tensor:

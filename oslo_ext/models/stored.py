@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parents[1] / "weights"
 
 
-def require_file(path: str | os.PathLike[str]) -> None:
+def refuse_folder(path: str | os.PathLike[str]) -> None:
     if Path(path).is_dir():
         raise ValueError(f"{path} is a folder: name the weight file in it")
 
@@ -39,7 +39,7 @@ class StoredModel(nn.Module):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The model in a file that `save` wrote: on the CPU, in float32, in evaluation mode."""
-        require_file(path)
+        refuse_folder(path)
         try:
             with safetensors.safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})["oslo_ext"])
