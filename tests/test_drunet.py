@@ -12,6 +12,7 @@ from torch import nn
 from oslo_ext import Grid, SphereDRUNet, reorder
 from oslo_ext.layers.base import SphereLayer
 from oslo_ext.models.planar import load_denoiser
+from oslo_ext.ops import recycling
 
 
 class Block(nn.Module):
@@ -171,6 +172,17 @@ def test_fused_stages_have_the_derivatives_of_their_layers():
     for one, other in zip(fused, derivatives(), strict=True):
         assert_matches(one, other, 1e-12)
     assert len(called) == 2 * 6
+
+
+def test_inference_in_reused_memory_equals_training_and_spares_what_a_hook_keeps(monkeypatch):
+    monkeypatch.setattr(recycling, "SMALLEST_BYTES", 0)
+    model, x, kept = SphereDRUNet(3, (4, 8), 2), torch.randn(1, 3, 192), []
+    model.encoders[0][0].first.register_forward_hook(lambda *args: kept.append(args[2]))
+    expected = model(x, 0.1)
+    with torch.no_grad():
+        out = model(x, 0.1)
+    assert torch.equal(out, expected) and torch.equal(*kept)
+    assert out.untyped_storage().resizable()
 
 
 def test_a_folder_is_not_taken_for_weights(tmp_path):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..functional.signals import batched, grid_of, shaped_like
 from ..geometry.grid import Grid
 from ..layers.conv import SphereConv2d, SphereConvTranspose2d, SphereSubpixelConv2d
+from ..ops.recycling import recycled_signals
 from ..ops.registry import run
 from ..ops.residual import ResidualBlocks
 from .planar_names import spherical_form
@@ -122,14 +123,24 @@ class SphereDRUNet(StoredModel):
                 f"this network takes {self.channels} channels, but the signal {tuple(x.shape)} has "
                 f"{signal.shape[1]}. Signals are (batch, channels, pixels)"
             )
-        grids = [grid_of(signal, grid)]
-        if grids[0].nside % 2 ** len(self.downs):
+        finest = grid_of(signal, grid)
+        if finest.nside % 2 ** len(self.downs):
             raise ValueError(
                 f"this network needs an nside that is a multiple of {2 ** len(self.downs)}, "
-                f"not {grids[0].nside}"
+                f"not {finest.nside}"
             )
         features = torch.cat([signal.mT, _noise_map(sigma, signal).mT], 2).mT
-        skips = [self.head(features, grids[0])]
+        if signal.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            with recycled_signals():
+                features = self._u_net(features, finest)
+        else:
+            features = self._u_net(features, finest)
+        out = self.tail(features, grid)
+        return shaped_like(x, out + signal if self.residual else out)
+
+    def _u_net(self, features: Tensor, grid: Grid) -> Tensor:
+        """All but the last layer."""
+        grids, skips = [grid], [self.head(features, grid)]
         for encoder, down in zip(self.encoders, self.downs, strict=True):
             skips.append(down(encoder(skips[-1], grids[-1]), grids[-1]))
             grids.append(grids[-1].coarser())
@@ -138,8 +149,7 @@ class SphereDRUNet(StoredModel):
         for up, decoder in zip(self.ups[::-1], self.decoders[::-1], strict=True):
             features = up(add(features, skips.pop()), grids[-1])
             features = decoder(features, grids.pop())
-        out = self.tail(add(features, skips.pop()), grid)
-        return shaped_like(x, out + signal if self.residual else out)
+        return add(features, skips.pop())
 
 
 def _noise_map(sigma: float | Tensor, signal: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Lets a job reuse the memory of large CPU signals.
+"""Lets a job or a network reuse the memory of large CPU signals.
 
 The allocator hands such memory back to the system, which clears it again for the next signal. That
 takes a narrow layer about a fifth of its time.
@@ -34,8 +34,10 @@ _state = _State()
 
 @contextmanager
 def recycled_signals() -> Iterator[None]:
-    """Inside, this thread's ops write to the memory of dead signals, which is freed on exit."""
-    outer, _state.blocks = _state.blocks, []
+    """Inside, this thread's ops write to the memory of dead signals, which is freed on leaving
+    the outermost such block."""
+    outer = _state.blocks
+    _state.blocks = [] if outer is None else outer
     try:
         yield
     finally:
