@@ -141,10 +141,10 @@ def sphere_subpixel_conv2d(
     """`sphere_conv2d` and then `sphere_pixel_shuffle` onto `grid`, fused where that pays."""
     stencil = stencil_name(_kernel_size(weight), 1)
     coarse, fine = upsampling_grids(batched(x), grid)
-    # The one kernel needs a copy of the weight in another order. One sample's output may be less
-    # to move. The batch does not count, since an exported program leaves its size open.
-    outputs = coarse.npix * weight.shape[0]
-    if bias is not None or weight.shape[0] % 4 or weight.numel() > max(outputs, 2**15):
+    # The one kernel needs a copy of the weight in another order, which on a CPU can cost more than
+    # shuffling the output. The batch does not count, since an exported program leaves it open.
+    heavy = x.is_cpu and weight.numel() > max(coarse.npix * weight.shape[0], 2**15)
+    if bias is not None or weight.shape[0] % 4 or heavy:
         shuffled_onto = fine if fine.coarser() == coarse else coarse
         return sphere_pixel_shuffle(sphere_conv2d(x, weight, bias, 1, coarse), shuffled_onto)
     by_child = weight.unflatten(0, (-1, 4)).transpose(1, 2).flatten(3)
