@@ -61,13 +61,16 @@ class CpuLayers:
         for top in range(0, height, self._rows):
             rows = slice(top, top + self._rows + WINDOW - 1)
             seen = windows(estimate[:, rows], residual[:, rows], self._head.dtype)
-            grid = plane(*seen.shape[1:3])
+            grid = _strip_grid(*seen.shape[1:3])
             strip = sphere_conv2d(
                 seen.flatten(1, 2).mT, self._head, self._head_bias, grid=grid, relu=True
             )
             folded = out[:, top // 2 : (top + self._rows) // 2].transpose(2, 3)
             folded.copy_(strip.mT.view(folded.shape))
         return out
+
+
+_strip_grid = lru_cache(16)(plane)
 
 
 @lru_cache(16)
