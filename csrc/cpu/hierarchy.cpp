@@ -52,15 +52,18 @@ OSLO_INLINE void max_lanes(const Families& families, bool guided) {
     }
     return choices == guides ? largest : taken;
   };
-  if (!kUp && !guided) return store(families.coarse(1), of_winner(guides), families.count);
-  if (!kUp) families.read_fine(false, values);
-  if (!kUp) return store(families.coarse(1), of_winner(values), families.count);
-  const Vector<T> numbers[] = {splat<A>(0), splat<A>(1), splat<A>(2), splat<A>(3)};
-  const Vector<T> taken = of_winner(numbers);
-  const Vector<T> value = load(families.coarse(1), families.count);
-  OSLO_UNROLLED
-  for (int j = 0; j < 4; ++j) values[j] = taken == A(j) ? value : Vector<T>{};
-  families.write_fine(values);
+  if constexpr (kUp) {
+    const Vector<T> numbers[] = {splat<A>(0), splat<A>(1), splat<A>(2), splat<A>(3)};
+    const Vector<T> taken = of_winner(numbers), value = load(families.coarse(1), families.count);
+    OSLO_UNROLLED
+    for (int j = 0; j < 4; ++j) values[j] = taken == A(j) ? value : Vector<T>{};
+    families.write_fine(values);
+  } else if (guided) {
+    families.read_fine(false, values);
+    store(families.coarse(1), of_winner(values), families.count);
+  } else {
+    store(families.coarse(1), of_winner(guides), families.count);
+  }
 }
 
 template <class T, Exchange kMode, bool kUp, class Families>
