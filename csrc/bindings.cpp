@@ -73,6 +73,7 @@ void require_device(const std::optional<Tensor>& tensor, int cuda_device) {
 void require_device(const PassTables& tables, int cuda_device) {
   require_device(std::get<0>(tables), cuda_device);
   require_device(std::get<1>(tables), cuda_device);
+  require_device(std::get<5>(tables), cuda_device);
 }
 
 template <class Item>

@@ -5,7 +5,8 @@
 //   out[targets[tile, q, y, x]] = sum over source planes p and window places (wy, wx) in 3 x 3 of
 //       weight[:, :, taps[q][p][3 wy + wx]] @ x[sources[tile, p, y + wy, x + wx]]
 //
-// A source of -1 reads zero, a target of -1 is not written, and a tap of -1 is left out.
+// A source of -1 reads zero, a target of -1 is not written, and a tap of -1 is left out. Sources
+// past the last row of x read the pass's `Means`.
 // Stride 1 has one plane of each kind. Stride 2 has four source planes, the children of each output
 // pixel, and upsampling has four target planes. An input gradient is a pass with the weight
 // transposed, and then small passes that add what crosses the polar seams.
@@ -26,11 +27,33 @@ constexpr int kHaloCells = kHaloWidth * kHaloHeight;
 constexpr int kWindow = 9;
 constexpr int kMaxPlanePairs = 32;
 
+// Cells that hold the mean of two rows. Source number x.rows + i reads (x[a] + x[b]) / 2, where
+// (a, b) is the i-th pair, and -1 counts as zero.
+struct Means {
+  const int32_t* pairs;  // (count, 2)
+  int count;
+};
+
+inline Means means_of(const std::optional<Tensor>& pairs) {
+  if (!pairs) return {};
+  require(
+      pairs->has_shape({Tensor::kAny, 2}) && pairs->dtype == Dtype::int32 && pairs->is_contiguous(),
+      "a plan's means are malformed");
+  return {static_cast<const int32_t*>(pairs->data), int(pairs->shape[0])};
+}
+
+// Where a source of 0 or more lies. A back end computes `mean_rows` before it runs a pass.
+template <class T>
+OSLO_HD const T* source_row(const Rows& x, const Rows& mean_rows, int sample, int source) {
+  return source < x.rows ? x.row<T>(sample, source) : mean_rows.row<T>(sample, source - x.rows);
+}
+
 struct Pass {
   const int32_t* sources;  // (tiles, source_planes, kHaloHeight, kHaloWidth)
   const int32_t* targets;  // (tiles, target_planes, kTileHeight, kTileWidth); no row stands twice
   int tiles, source_planes, target_planes;
   int8_t taps[kMaxPlanePairs][kWindow];
+  Means means;
 
   OSLO_HD const int32_t* halo(int tile, int plane) const {
     return sources + (int64_t{tile} * source_planes + plane) * kHaloCells;
@@ -75,7 +98,7 @@ OSLO_HD void store_parameter(void* data, Dtype dtype, int64_t offset, Accumulato
 
 // One pass: out = relu(sum + bias + residual). `residual` may be `out` itself.
 struct ConvStep {
-  Rows x, residual, out;
+  Rows x, mean_rows, residual, out;
   Weight weight;
   const void* bias;  // contiguous, of the weight's dtype, or null
   bool relu;
@@ -92,7 +115,7 @@ struct ConvArgs {
 // grad_weight[:, :, tap] = the sum of grad_out[target] x[source]^T over what `pass` pairs through
 // that tap. Each tap stands in the pass exactly once.
 struct WeightGradStep {
-  Rows x, grad_out;
+  Rows x, mean_rows, grad_out;
   Weight grad_weight;
   Pass pass;
 };
@@ -103,8 +126,8 @@ struct WeightGradArgs {
   std::string kernel;
 };
 
-// Sources, targets, taps, and the number of rows that the sources and the targets index.
-using PassTables = std::tuple<Tensor, Tensor, std::string, int64_t, int64_t>;
+// Sources, targets, taps, the number of rows that the sources and the targets index, and means.
+using PassTables = std::tuple<Tensor, Tensor, std::string, int64_t, int64_t, std::optional<Tensor>>;
 
 // Takes (out_channels, in_channels, height, width), or with `transposed` the first two swapped.
 inline Weight weight_of(Tensor weight, bool transposed, const Rows& x, const Rows& out,
@@ -129,7 +152,7 @@ inline Weight weight_of(Tensor weight, bool transposed, const Rows& x, const Row
 }
 
 inline Pass pass_of(const PassTables& tables, const Rows& x, const Rows& out, int weight_taps) {
-  const auto& [sources, targets, taps, source_rows, target_rows] = tables;
+  const auto& [sources, targets, taps, source_rows, target_rows, means] = tables;
   require(sources.has_shape({Tensor::kAny, Tensor::kAny, kHaloHeight, kHaloWidth}) &&
               targets.has_shape({sources.shape[0], Tensor::kAny, kTileHeight, kTileWidth}) &&
               sources.dtype == Dtype::int32 && targets.dtype == Dtype::int32 &&
@@ -141,7 +164,8 @@ inline Pass pass_of(const PassTables& tables, const Rows& x, const Rows& out, in
             int(sources.shape[0]),
             int(sources.shape[1]),
             int(targets.shape[1]),
-            {}};
+            {},
+            means_of(means)};
   const size_t pairs = size_t(pass.source_planes) * pass.target_planes;
   require(pairs <= kMaxPlanePairs && taps.size() == pairs * kWindow, "a plan's taps are malformed");
   for (const char tap : taps) require(int8_t(tap) < weight_taps, "the weight has too few taps");

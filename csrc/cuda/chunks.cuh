@@ -26,12 +26,20 @@ struct Chunk {
   const char* first_row;
   int row_bytes, pieces;
   int steps;  // tensor cores take two pieces at a step: 1, 2 or 4, and zeros follow the last piece
+  int rows;   // those from here on are means
+  const char* first_mean;
+  int mean_bytes;
 
   template <class T>
-  OSLO_HD static Chunk of(const Rows& signal, int sample, int channel) {
+  OSLO_HD static Chunk of(const Rows& signal, const Rows& mean_rows, int sample, int channel) {
     const int pieces = (signal.channels - channel) / int(kPieceBytes / sizeof(T));
     return {reinterpret_cast<const char*>(signal.row<T>(sample, 0) + channel),
-            int(signal.row_stride * sizeof(T)), pieces, pieces > 4 ? 4 : (pieces + 1) / 2};
+            int(signal.row_stride * sizeof(T)),
+            pieces,
+            pieces > 4 ? 4 : (pieces + 1) / 2,
+            signal.rows,
+            reinterpret_cast<const char*>(mean_rows.row<T>(sample, 0) + channel),
+            int(mean_rows.row_stride * sizeof(T))};
   }
 };
 
@@ -49,16 +57,18 @@ void require_whole_pieces(const Rows& signal) {
           "tensor-core kernels need rows of whole 16-byte pieces");
 }
 
+constexpr int kNoCell = INT32_MAX;  // what lies past a table's end
+
 // This lane's entry in a group of 32 from a table of rows.
 __device__ __forceinline__ int lane_row(const int32_t* table, int cells, int group) {
   const int cell = 32 * group + threadIdx.x % 32;
-  return cell < cells ? __ldg(table + cell) : -1;
+  return cell < cells ? __ldg(table + cell) : kNoCell;
 }
 
 // A warp starts to copy a group of 32 cells, whose rows came from `lane_row`. Missing rows and
 // pieces become zeros.
 template <int kPieces>
-__device__ __forceinline__ void gather_group(uint32_t tile, int cells, int group, int own_row,
+__device__ __forceinline__ void gather_group(uint32_t tile, int group, int own_row,
                                              const Chunk& chunk) {
   constexpr int kRoundCells = 32 / kPieces;
   const int lane = threadIdx.x % 32, piece = lane % kPieces, cell = 32 * group + lane / kPieces;
@@ -79,7 +89,15 @@ __device__ __forceinline__ void gather_group(uint32_t tile, int cells, int group
     const int ahead = round * kRoundCells;
     ptx::copy_async((address ^ ahead % 8 * kPieceBytes) + ahead * kChunkBytes,
                     ptx::row_address(source, rows[round], chunk.row_bytes),
-                    rows[round] >= lowest_row, ahead < cells - cell);
+                    rows[round] >= lowest_row, rows[round] < chunk.rows);
+  }
+  if (own_row >= chunk.rows && own_row != kNoCell) {  // means are few: one lane copies each
+    const char* mean = ptx::row_address(chunk.first_mean, own_row - chunk.rows, chunk.mean_bytes);
+#pragma unroll 1
+    for (int i = 0; i < kPieces; ++i) {
+      ptx::copy_async(piece_address(tile, 32 * group + lane, i), mean + i * kPieceBytes,
+                      i < chunk.pieces);
+    }
   }
 }
 
@@ -100,7 +118,7 @@ struct Gather {
       Gather left = *this;  // shifts, since registers cannot be indexed and unrolling spills
 #pragma unroll 1
       for (int group = warp; 32 * group < kCells; group += kWarps) {
-        gather_group<2 * decltype(steps)::value>(tile, kCells, group, left.rows[0], chunk);
+        gather_group<2 * decltype(steps)::value>(tile, group, left.rows[0], chunk);
         OSLO_UNROLL
         for (int i = 1; i < kGroups; ++i) left.rows[i - 1] = left.rows[i];
       }

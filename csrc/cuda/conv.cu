@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "cuda/chunks.cuh"
+#include "cuda/means.cuh"
 
 namespace oslo {
 namespace {
@@ -101,7 +102,10 @@ GradLaunch plan_weight_grad(const WeightGradArgs& args, int outs, int ins, int b
 }
 
 template <>
-void run<Backend::cuda>(const ConvArgs& args, const Context& context) {
+void run<Backend::cuda>(const ConvArgs& given, const Context& context) {
+  ConvArgs args = given;
+  for (ConvStep& step : args.steps)
+    step.mean_rows = mean_rows(args.dtype, step.x, step.pass.means, context);
   if (args.kernel == "general") {
     for (const ConvStep& step : args.steps) conv_general(args.dtype, step, context);
   } else if (args.kernel == "mma" || has_empty_plane_pair(args.steps[0].pass)) {
@@ -120,7 +124,9 @@ void run<Backend::cuda>(const ConvArgs& args, const Context& context) {
 }
 
 template <>
-void run<Backend::cuda>(const WeightGradArgs& args, const Context& context) {
+void run<Backend::cuda>(const WeightGradArgs& given, const Context& context) {
+  WeightGradArgs args = given;
+  args.step.mean_rows = mean_rows(args.dtype, args.step.x, args.step.pass.means, context);
   require(args.kernel == "general" || args.kernel == "mma" || is_hopper(args.kernel),
           "this build has no such kernel");
   auto* kernel = args.kernel == "general" ? weight_grad_general : weight_grad_mma;

@@ -13,6 +13,13 @@ __device__ __forceinline__ Accumulator<T> read(const Rows& signal, int sample, i
   return row >= 0 && channel < signal.channels ? widen(signal.row<T>(sample, row)[channel]) : 0;
 }
 
+template <class T, class Step>
+__device__ __forceinline__ Accumulator<T> read_source(const Step& step, int sample, int source,
+                                                      int channel) {
+  if (source < 0 || channel >= step.x.channels) return 0;
+  return widen(source_row<T>(step.x, step.mean_rows, sample, source)[channel]);
+}
+
 // A block makes 32 channels of one tile, and a thread 8 channels of 4 pixels in a column.
 template <class Wide>
 struct ConvShared {
@@ -40,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
       __syncthreads();
       for (int n = threadIdx.x; n < kHaloCells * kIns; n += kThreads) {
         const int row = item.halo(pass, plane)[n / kIns];
-        shared.halo[n % kIns][n / kIns] = read<T>(step.x, item.sample, row, first + n % kIns);
+        shared.halo[n % kIns][n / kIns] = read_source<T>(step, item.sample, row, first + n % kIns);
       }
       for (int n = threadIdx.x; n < kWindow * kIns * kOuts; n += kThreads) {
         const int o = n % kOuts, i = n / kOuts % kIns, place = n / kOuts / kIns;
@@ -85,7 +92,7 @@ struct GradShared {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     weight_grad_general_kernel(const __grid_constant__ WeightGradStep step,
                                const PartialSums partial) {
   using Wide = Accumulator<T>;
@@ -107,7 +114,7 @@ __global__ void __launch_bounds__(kThreads)
             read<T>(step.grad_out, sample, targets[pixel], job.first_out + o);
       }
       for (int cell = group; cell < (kStripRows + 2) * kHaloWidth; cell += kThreads / kGradIns) {
-        shared.halo[cell][in] = read<T>(step.x, sample, sources[cell], job.first_in + in);
+        shared.halo[cell][in] = read_source<T>(step, sample, sources[cell], job.first_in + in);
       }
       __syncthreads();
 #pragma unroll 1
@@ -147,7 +154,7 @@ void conv_general(Dtype dtype, const ConvStep& step, const Context& context) {
 }
 
 PartialSums weight_grad_general(const WeightGradArgs& args, const Context& context) {
-  const GradLaunch plan = plan_weight_grad(args, kGradOuts, kGradIns, 3, 1, context);
+  const GradLaunch plan = plan_weight_grad(args, kGradOuts, kGradIns, 2, 1, context);
   visit_floating(args.dtype, [&](auto element) {
     using T = decltype(element);
     launch(weight_grad_general_kernel<T>, plan.blocks, kThreads, sizeof(GradShared<Accumulator<T>>),

@@ -74,7 +74,8 @@ __device__ __forceinline__ void load_halos(const Params& params, uint32_t halos,
       next = HaloGather(last ? following.halo(pass, 0) : item.halo(pass, plane + 1), warp);
       for (int chunk = 0; chunk < params.packed.chunks; ++chunk, ring.advance()) {
         ring.wait_until_empty();
-        Chunk source = Chunk::of<T>(params.step.x, item.sample, chunk * (kChunkBytes / sizeof(T)));
+        Chunk source = Chunk::of<T>(params.step.x, params.step.mean_rows, item.sample,
+                                    chunk * (kChunkBytes / sizeof(T)));
         source.steps = params.steps;
         gather.copy(halos + ring.stage * SharedMap<kRows>::kHaloBytes, source, warp);
         ptx::arrive_after_copies(ring.full());
@@ -240,7 +241,8 @@ void launch_hopper(Params params, HopperShape shape, const Context& context) {
   params.halo_stages = Divisor(shape.halo_stages ? shape.halo_stages : 3 * kTileHeight / kRows);
   params.weight_stages = Divisor(shape.weight_stages ? shape.weight_stages : kWindow);
   params.resident = params.packed.blocks() <= int(params.weight_stages.value);
-  params.steps = params.resident ? Chunk::of<T>(params.step.x, 0, 0).steps : kChunkSteps;
+  params.steps = params.resident ? Chunk::of<T>(params.step.x, params.step.mean_rows, 0, 0).steps
+                                 : kChunkSteps;
   const SharedMap<kRows> map(0, params);
   require(std::min(params.halo_stages.value, params.weight_stages.value) >= 2 &&
               std::max(params.halo_stages.value, params.weight_stages.value) <= 32 &&

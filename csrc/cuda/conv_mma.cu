@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(kThreads, 3)
     };
     const Gather<kCells, kWarps> gather(item.halo(pass, plane), warp);
     for (int index = 0; index < packed.chunks && used_from(0) < kWindow; ++index) {
-      const Chunk chunk = Chunk::of<T>(step.x, item.sample, index * (kChunkBytes / sizeof(T)));
+      const Chunk chunk =
+          Chunk::of<T>(step.x, step.mean_rows, item.sample, index * (kChunkBytes / sizeof(T)));
       const auto start_copy = [&](int place, int buffer) {
         const int tap = pass.tap(item.target_plane, plane, place);
         copy_weights(weights + buffer * kWeightBlockBytes,

@@ -29,9 +29,9 @@ __device__ __forceinline__ void load_tiles(const WeightGradStep& step, const Gra
     const decltype(sources) next_sources(pass.halo(next, job.source_plane), warp);
     const uint32_t grads = stages + ring.stage * kStageBytes;
     ring.wait_until_empty();
-    targets.copy(grads, Chunk::of<T>(step.grad_out, sample, job.first_out), warp);
-    sources.copy(grads + kTilePixels * kChunkBytes, Chunk::of<T>(step.x, sample, job.first_in),
-                 warp);
+    targets.copy(grads, Chunk::of<T>(step.grad_out, {}, sample, job.first_out), warp);
+    sources.copy(grads + kTilePixels * kChunkBytes,
+                 Chunk::of<T>(step.x, step.mean_rows, sample, job.first_in), warp);
     ptx::arrive_after_copies(ring.full());
     targets = next_targets;
     sources = next_sources;

@@ -128,8 +128,9 @@ __global__ void __launch_bounds__(kThreads, 1)
                                           last_first);
     const Gather<kCells, kWarps> sources(pass.halo(tile, job.source_plane) + top * kHaloWidth,
                                          warp);
-    targets.copy(grads, Chunk::of<T>(step.grad_out, sample, job.first_out), last_first);
-    sources.copy(grads + kPixels * kChunkBytes, Chunk::of<T>(step.x, sample, job.first_in), warp);
+    targets.copy(grads, Chunk::of<T>(step.grad_out, {}, sample, job.first_out), last_first);
+    sources.copy(grads + kPixels * kChunkBytes,
+                 Chunk::of<T>(step.x, step.mean_rows, sample, job.first_in), warp);
     ptx::commit_copies();
   };
 

@@ -25,7 +25,7 @@ def _passes(stencil: str, source: str, target: str, adjoint: bool, device: torch
         grids = Grid.from_key(source), Grid.from_key(target)
         plan = (adjoint_plan if adjoint else forward_plan)(STENCILS[stencil], *grids, device)
         rows = [grid.npix for grid in (grids[::-1] if adjoint else grids)]
-        passes = [(to_dlpack(s), to_dlpack(t), taps.tobytes(), *rows) for s, t, taps in plan]
+        passes = [(to_dlpack(s), to_dlpack(t), taps.tobytes(), *rows, None) for s, t, taps in plan]
         return passes, [table for one in plan for table in (one.sources, one.targets)]
 
     return tables.cached((stencil, source, target, adjoint), device, build)
