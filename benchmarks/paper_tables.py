@@ -8,6 +8,7 @@ They are scored as by `oslo-ext evaluate panorama --tables`.
 import argparse
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ from oslo_ext.training.loop import train
 from oslo_ext.training.panorama import PRESETS, WEIGHTS_NAME
 from oslo_ext.training.panorama_pairs import CLEAN, NOISE_MAP, NOISY
 from oslo_ext.training.panorama_patches import PatchLayout, PatchPool
-from oslo_ext.training.panorama_photos import PhotoStream, list_photos
+from oslo_ext.training.panorama_photos import PhotoStream, list_photos, read_panorama
 
 PATCHES = 18  # to an update
 SPHERICAL, PLANAR = ("sphere", "graph"), ("ERP", "perspective")
@@ -113,7 +114,8 @@ def main() -> None:
     tests = list_photos(args.test)
     photo_sizes(tests, args.high)  # refuses an unusable photo before the training
     crops = CropFiles(args.output, tests, args.overwrite)
-    photos = PhotoStream(list_photos(args.train), sizes.high, args.device, seed=0)
+    read = partial(read_panorama, max_width=sizes.high)
+    photos = PhotoStream(list_photos(args.train), read, 48, args.device, seed=0)
     spherical, planar = (
         {kind: trained(kind, photos, sizes, args) for kind in kinds}
         for kinds in (SPHERICAL, PLANAR)

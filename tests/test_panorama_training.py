@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import cv2
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 from oslo_ext import Grid, SphereDRUNet
 from oslo_ext.cli import main
 from oslo_ext.functional import sphere_conv2d
-from oslo_ext.training import panorama_photos
 from oslo_ext.training.camera import photograph
 from oslo_ext.training.draws import Draws
 from oslo_ext.training.jpeg import compress
@@ -16,6 +16,7 @@ from oslo_ext.training.panorama import PRESETS, WEIGHTS_NAME, patch_pool
 from oslo_ext.training.panorama_pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair
 from oslo_ext.training.panorama_patches import PatchLayout
 from oslo_ext.training.panorama_photos import PhotoStream, list_photos
+from oslo_ext.training.panorama_views import random_mosaic, random_view
 
 CPU = torch.device("cpu")
 
@@ -58,21 +59,20 @@ def test_a_batch_depends_on_its_step_alone(photos):
 def test_every_kind_of_pair_has_a_noise_map_near_its_noise():
     photo, ratios = torch.from_numpy(scene(0)), []
     for seed in range(60):
-        pair = mixed_pair(photo, 16, Draws([seed], CPU))
+        pair = mixed_pair(partial(random_view, photo), 16, Draws([seed], CPU))
         assert pair.isfinite().all()
         ratios.append((pair[:, NOISY] - pair[:, CLEAN]).std() / pair[:, NOISE_MAP].mean())
     assert 0.7 < np.nanmedian(ratios) < 1.1
 
 
-def test_a_large_folder_is_seen_whole_and_decoded_seldom(monkeypatch):
+def test_a_large_folder_is_seen_whole_and_decoded_seldom():
     decoded = []
 
-    def read(path, max_width):
+    def read(path):
         decoded.append(path)
         return np.zeros(1, np.float32)
 
-    monkeypatch.setattr(panorama_photos, "read_panorama", read)
-    stream = PhotoStream(range(150), 8, CPU, 0)
+    stream = PhotoStream(range(150), read, 48, CPU, 0)
     for number in range(4500):
         stream(number)
     assert len(set(decoded)) == 150
@@ -108,3 +108,23 @@ def test_the_commands_train_and_score(photos, tmp_path, preset, monkeypatch, cap
     name, score = capsys.readouterr().out.splitlines()[-1].split()
     assert name == "mean"
     assert 5 < float(score) < 40
+
+
+def test_a_mosaic_at_zoom_one_holds_the_photos_own_pixels():
+    photos = [torch.full((9 + n, 20 - n, 3), 20 * n, dtype=torch.uint8) for n in range(8)]
+    squares = random_mosaic(photos, 32, 1, Draws([0], CPU)).sum(0).view(2, 8, 4, 8)
+    assert squares.std((1, 3)).max() < 1e-6
+    assert (squares.mean((1, 3)).flatten().diff() > 0).all()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 200), (70, 50)])
+def test_training_goes_on_from_weights_with_flat_photos_of_any_shape(photos, tmp_path, shape):
+    (tmp_path / "flat").mkdir()
+    cv2.imwrite(str(tmp_path / "flat/a.png"), np.full(shape, 90, np.uint8))
+    start = SphereDRUNet(3, (4, 8), 1, residual=True)
+    start.save(tmp_path / "start.safetensors")
+    options = ["--steps=2", "--nside=16", "--patch=16", "--pool=2", "--preset=large"]
+    options += [f"--flat={tmp_path / 'flat'}", f"--start={tmp_path / 'start.safetensors'}"]
+    assert main(["train", "panorama", str(photos), "-o", str(tmp_path / "run"), *options]) == 0
+    trained = SphereDRUNet.load(tmp_path / "run" / WEIGHTS_NAME)
+    assert 0 < (trained.head.weight - start.head.weight).abs().max() < 1e-3

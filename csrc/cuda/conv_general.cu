@@ -29,7 +29,7 @@ struct ConvShared {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
     conv_general_kernel(const __grid_constant__ ConvStep step, const WorkItems items,
                         const bool aligned) {
   using Wide = Accumulator<T>;
@@ -92,7 +92,7 @@ struct GradShared {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads)
     weight_grad_general_kernel(const __grid_constant__ WeightGradStep step,
                                const PartialSums partial) {
   using Wide = Accumulator<T>;
@@ -154,7 +154,7 @@ void conv_general(Dtype dtype, const ConvStep& step, const Context& context) {
 }
 
 PartialSums weight_grad_general(const WeightGradArgs& args, const Context& context) {
-  const GradLaunch plan = plan_weight_grad(args, kGradOuts, kGradIns, 2, 1, context);
+  const GradLaunch plan = plan_weight_grad(args, kGradOuts, kGradIns, 3, 1, context);
   visit_floating(args.dtype, [&](auto element) {
     using T = decltype(element);
     launch(weight_grad_general_kernel<T>, plan.blocks, kThreads, sizeof(GradShared<Accumulator<T>>),

@@ -14,7 +14,7 @@ from .options import add_run_arguments
 
 EXAMPLES = """\
 oslo-ext train panorama photos/ -o run/ --seconds 420
-oslo-ext train panorama photos/ -o run/ --preset paper
+oslo-ext train panorama photos/ -o run/ --preset large --flat more-photos/ --start large
 torchrun --nproc-per-node 4 -m oslo_ext train panorama photos/ -o run/ --batch 4
 """
 
@@ -24,10 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="the run's folder")
     parser.add_argument(
         "--preset",
-        choices=["shipped", "paper"],
+        choices=["shipped", "large", "paper"],
         default="shipped",
-        help="the recipe of the shipped weights (default), or the paper's",
+        help="the recipe of the compact network (default), the large one's, or the paper's",
     )
+    parser.add_argument("--flat", type=Path, help="a folder of ordinary photos to train on too")
+    parser.add_argument("--start", help="weights to go on training: a file, compact or large")
     changes = parser.add_argument_group("changes to the preset")
     length = changes.add_mutually_exclusive_group()
     length.add_argument("--steps", type=int, help="updates to make")
@@ -51,13 +53,22 @@ def _changed(settings: Any, args: argparse.Namespace) -> Any:
 
 def run(args: argparse.Namespace) -> int:
     from ..jobs.devices import pick_device
+    from ..models.planar import load_denoiser
     from ..training.loop import is_leader
     from ..training.panorama import PRESETS, WEIGHTS_NAME, train_panorama
 
     preset = PRESETS[args.preset]
     preset = replace(_changed(preset, args), recipe=_changed(preset.recipe, args))
     device = pick_device(args.device)
-    train_panorama(args.photos, args.output, preset, device, progress=not args.quiet)
+    train_panorama(
+        args.photos,
+        args.output,
+        preset,
+        device,
+        flat_photos=args.flat,
+        start=load_denoiser(args.start) if args.start else None,
+        progress=not args.quiet,
+    )
     if is_leader() and not args.quiet:
         say(f"wrote {args.output / WEIGHTS_NAME}")
     return 0

@@ -24,16 +24,27 @@ def photograph(clean: Tensor, level: float, draws: Draws) -> Tensor:
     noise = _grain(clean, draws) * (gains * (linear + read * gains)).sqrt()
     saturation = draws.uniform(0, 0.7) if draws.chance(0.6) else 0
     noise = mix_channels(np.eye(3) * (1 + saturation) - saturation / 3, noise)
-    if draws.chance(0.4):  # the camera's own denoiser leaves weak, blotchy colour noise
-        luma = noise.mean(0, keepdim=True)
-        noise = luma + _blur(noise - luma, draws.uniform(0.6, 2.5)) * draws.uniform(0.5, 2.5)
+    if draws.chance(0.65):
+        noise = _left_by_own_denoiser(noise, clean, draws)
 
     shown = (noise * lifted / linear).square().mean().sqrt() / gamma
     noisy = (linear + noise * (level / shown)).clamp(min=0) ** (1 / gamma) - _TOE
     noisy = noisy.clamp(0, 1)
     if draws.chance(0.85):
-        return compress(noisy, 99 - 50 * draws.uniform(0, 1) ** 1.7, draws.chance(0.7))
+        return compress(noisy, 99 - 50 * draws.uniform(0, 1) ** 1.5, draws.chance(0.75))
     return (noisy * 255).round() / 255
+
+
+def _left_by_own_denoiser(noise: Tensor, clean: Tensor, draws: Draws) -> Tensor:
+    """A camera smooths colour into weak blotches, and smooths flat areas more than edges."""
+    luma, reach = noise.mean(0, keepdim=True), draws.log_uniform(0.6, 4)
+    noise = luma + _blur(noise - luma, reach) * (reach * draws.log_uniform(0.3, 1.6))
+    if draws.chance(0.5):
+        return noise
+    detail = _blur((clean - _blur(clean, 1.5)).abs().mean(0, keepdim=True), 1.0)
+    edge = detail / (detail + draws.log_uniform(0.003, 0.03))
+    smoothed = noise.lerp(_blur(noise, draws.uniform(0.7, 1.8)), draws.uniform(0.3, 0.8))
+    return smoothed.lerp(noise, edge)
 
 
 def _grain(like: Tensor, draws: Draws) -> Tensor:

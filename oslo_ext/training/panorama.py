@@ -1,6 +1,8 @@
-"""Trains a SphereDRUNet on a folder of clean panoramas."""
+"""Trains a SphereDRUNet on a folder of clean panoramas, and optionally one of flat photos."""
 
+import copy
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -16,13 +18,15 @@ from .draws import Draws
 from .loop import is_leader, train
 from .panorama_pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair, paper_pair
 from .panorama_patches import PatchLayout, PatchPool
-from .panorama_photos import PhotoStream, list_photos, read_panorama
+from .panorama_photos import PhotoStream, list_photos, read_flat_photo, read_panorama
 from .panorama_scores import panorama_score
+from .panorama_views import MOSAIC_PHOTOS, random_mosaic, random_view
 from .recipe import Recipe
 
 WEIGHTS_NAME = "sphere_drunet.safetensors"
 _VALIDATION_SIGMA = 30
 _ERROR_FLOOR = 0.5 / 255  # errors far below this count for little
+_HELD_PANORAMAS, _HELD_FLAT_PHOTOS = 48, 320  # in memory at once
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,23 @@ PRESETS = {
         pool=36,
         renew_every=10,
     ),
+    "large": Preset(
+        {
+            "widths": (64, 128, 192, 256),
+            "blocks": (2, 3, 3, 1),
+            "scale_kernel": 2,
+            "residual": True,
+        },
+        Recipe(
+            50_000, 1e-3, warmup_steps=200, weight_decay=0.05, clip_norm=0.25, muon_momentum=0.95
+        ),
+        mixed=True,
+        nside=384,
+        patch=128,
+        batch=2,
+        pool=72,
+        renew_every=8,
+    ),
     "paper": Preset(
         {},
         Recipe(300_000, 5e-5, halve_every=50_000),
@@ -88,15 +109,39 @@ def split_photos(paths: list[Path], held_out: int) -> tuple[list[Path], list[Pat
 
 
 def patch_pool(
-    paths: list[Path], preset: Preset, layout: PatchLayout, device: torch.device
+    paths: Sequence[Path],
+    preset: Preset,
+    layout: PatchLayout,
+    device: torch.device,
+    flat_paths: Sequence[Path] = (),
 ) -> PatchPool:
-    photos = PhotoStream(paths, 8 * preset.nside, device, preset.seed)
-    pair = mixed_pair if preset.mixed else paper_pair
+    """With `flat_paths`, every other sphere is a mosaic of those photos."""
+    read = partial(read_panorama, max_width=8 * preset.nside)
+    photos = PhotoStream(paths, read, _HELD_PANORAMAS, device, preset.seed)
+    read = partial(read_flat_photo, max_side=4 * preset.nside)
+    flat_photos = PhotoStream(flat_paths, read, _HELD_FLAT_PHOTOS, device, preset.seed)
 
     def sphere(number: int) -> Tensor:
-        return pair(photos(number), preset.nside, Draws((preset.seed, 1, number), device))
+        draws = Draws((preset.seed, 1, number), device)
+        if not preset.mixed:
+            return paper_pair(photos(number), preset.nside, draws)
+        turn, is_mosaic = divmod(number, 2 if flat_paths else 1)
+        if not is_mosaic:
+            return mixed_pair(partial(random_view, photos(turn)), preset.nside, draws)
+        some = [flat_photos(turn * MOSAIC_PHOTOS + index) for index in range(MOSAIC_PHOTOS)]
+        draws.host.shuffle(some)
+        return mixed_pair(partial(random_mosaic, some), preset.nside, draws)
 
     return PatchPool(sphere, layout, preset.batch, preset.pool, preset.renew_every, preset.seed)
+
+
+def _new_model(preset: Preset) -> SphereDRUNet:
+    with torch.random.fork_rng([]):
+        torch.manual_seed(preset.seed)
+        model = SphereDRUNet(**preset.model)
+    if model.residual:
+        model.tail.weight.data.mul_(0.1)  # starts near the identity
+    return model
 
 
 def train_panorama(
@@ -105,17 +150,25 @@ def train_panorama(
     preset: Preset,
     device: torch.device,
     *,
+    flat_photos: str | os.PathLike[str] | None = None,
+    start: SphereDRUNet | None = None,
     progress: bool = True,
 ) -> SphereDRUNet:
-    """Trains, or resumes, in `folder`, and writes the weights there in float16."""
+    """Trains, or resumes, in `folder`, and writes the weights there in float16.
+
+    Args:
+        flat_photos: a folder of ordinary photos, whose mosaics make half of the data.
+        start: a network to go on training, in place of the preset's new one. It is not changed.
+    """
+    if flat_photos is not None and not preset.mixed:
+        raise ValueError("the paper's recipe takes panoramas alone: leave the flat photos out")
+    if start is not None and start.channels != 3:
+        raise ValueError(f"training needs a network of 3 channels, not {start.channels}")
+    flat_paths = [] if flat_photos is None else list_photos(flat_photos)
     paths, held_out = split_photos(list_photos(photos), preset.held_out)
     scenes = [read_panorama(path, 4 * preset.nside) for path in held_out]
     layout = PatchLayout(preset.nside, preset.patch, preset.mixed, device)
-    with torch.random.fork_rng([]):
-        torch.manual_seed(preset.seed)
-        model = SphereDRUNet(**preset.model)
-    if model.residual:
-        model.tail.weight.data.mul_(0.1)  # starts near the identity
+    model = _new_model(preset) if start is None else copy.deepcopy(start).float().requires_grad_()
 
     def loss(model: SphereDRUNet, batch: Tensor) -> Tensor:
         noisy, clean, noise_map = (batch[..., part].mT for part in (NOISY, CLEAN, NOISE_MAP))
@@ -132,9 +185,11 @@ def train_panorama(
 
     settings = {**asdict(preset), "photos": [path.name for path in paths]}
     del settings["recipe"]
+    settings["flat photos"] = [path.name for path in flat_paths] or None
+    settings["start"] = None if start is None else start.config
     train(
         model,
-        patch_pool(paths, preset, layout, device),
+        patch_pool(paths, preset, layout, device, flat_paths),
         loss,
         preset.recipe,
         folder,

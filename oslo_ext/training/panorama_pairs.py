@@ -1,6 +1,7 @@
 """Whole noisy spheres with their clean twins, made by the path that the jobs take."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,14 +12,17 @@ from ..jobs.noise_map import for_each_pixel, resampled_noise
 from ..ops.resample import photo_to_sphere
 from .camera import photograph
 from .draws import Draws
-from .panorama_views import random_view
+from .panorama_views import random_sky
 
 # A pair is float32 (pixels, 7), in xy order.
 NOISY, CLEAN, NOISE_MAP = slice(0, 3), slice(3, 6), slice(6, 7)
 
-_KINDS = {"white": 0.47, "camera": 0.33, "on the sphere": 0.13, "clean": 0.055, "blank": 0.015}
-_GREY_SHARE = 0.12
-_NSIDE_PER_WIDTH = (0.205, 0.255)
+Scene = Callable[[int, float, Draws], Tensor]  # from a width and a zoom: see panorama_views.py
+
+_KINDS = {"white": 0.5, "camera": 0.32, "on the sphere": 0.1, "clean": 0.07, "blank": 0.01}
+_GREY_SHARE = 0.09
+_SKY_SHARE = 0.3  # of the scenes with noise on the sphere
+_NSIDE_PER_WIDTH = (0.21, 0.27)
 
 
 def paper_pair(photo: Tensor, nside: int, draws: Draws) -> Tensor:
@@ -27,14 +31,16 @@ def paper_pair(photo: Tensor, nside: int, draws: Draws) -> Tensor:
     return _resampled(clean + sigma * draws.noise(*clean.shape), clean, sigma, 0, nside)
 
 
-def mixed_pair(photo: Tensor, nside: int, draws: Draws) -> Tensor:
-    """One of all the kinds of noise that the jobs meet, on a random view of the photo."""
+def mixed_pair(scene: Scene, nside: int, draws: Draws) -> Tensor:
+    """One of all the kinds of noise that the jobs meet."""
     kind = draws.host.choice(list(_KINDS), p=list(_KINDS.values()))
     width = 32 * math.ceil(nside / draws.uniform(*_NSIDE_PER_WIDTH) / 32)
     # Cameras' own pixels are softer than those of a reduced photo.
-    zoom = draws.log_uniform(0.65, 2.2 if kind == "camera" else 1.4) if draws.chance(0.7) else 1
-    clean = random_view(photo, width, zoom, draws)
-    grey = draws.chance(0.4 if kind == "on the sphere" else _GREY_SHARE)
+    zooms = (0.8, 3.2) if kind == "camera" else (0.6, 1.4)
+    zoom = draws.log_uniform(*zooms) if draws.chance(0.85 if kind == "camera" else 0.7) else 1
+    sky = kind == "on the sphere" and draws.chance(_SKY_SHARE)
+    clean = random_sky(width, draws) if sky else scene(width, zoom, draws)
+    grey = sky or draws.chance(0.3 if kind == "on the sphere" else _GREY_SHARE)
     if grey:
         clean = clean.mean(0, keepdim=True).expand_as(clean)
     if kind == "blank":
@@ -45,9 +51,13 @@ def mixed_pair(photo: Tensor, nside: int, draws: Draws) -> Tensor:
     if kind != "on the sphere":
         noisy, level = _noisy_photo(clean, kind, grey, draws)
         return _resampled(noisy, clean, level, centre, nside)
-    sphere, sigma = _on_sphere(clean, centre, nside), draws.uniform(0, 60) / 255
+    sphere, sigma = _on_sphere(clean, centre, nside), _white_sigma(draws)
     noisy = sphere + sigma * draws.noise(len(sphere), 1 if grey else 3)
     return torch.cat([noisy, sphere, sphere.new_full((len(sphere), 1), sigma)], 1)
+
+
+def _white_sigma(draws: Draws) -> float:
+    return (draws.uniform(5, 60) if draws.chance(0.72) else draws.log_uniform(0.5, 12)) / 255
 
 
 def _on_sphere(image: Tensor, centre: float | Tensor, nside: int) -> Tensor:
@@ -69,17 +79,17 @@ def _noisy_photo(
     if kind == "blank":
         return clean, draws.uniform(0, 60) / 255
     if kind == "white":
-        sigma = (draws.uniform(5, 60) if draws.chance(0.8) else draws.log_uniform(0.5, 12)) / 255
+        sigma = _white_sigma(draws)
         noisy = clean + sigma * draws.noise(1 if grey else 3, *clean.shape[1:])
         return (noisy * 255).round().clamp(0, 255) / 255 if draws.chance(0.15) else noisy, sigma
     if kind == "clean":
         return clean, photo_noise(clean.permute(1, 2, 0)) * draws.log_uniform(0.8, 1.25)
-    noisy = photograph(clean, draws.log_uniform(2, 28) / 255, draws)
+    noisy = photograph(clean, draws.log_uniform(1.5, 24) / 255, draws)
     if grey:
         noisy = noisy.mean(0, keepdim=True).expand_as(clean)
-    if draws.chance(0.7):
+    if draws.chance(0.75):
         level = photo_noise(noisy.permute(1, 2, 0))
     else:
         level = (noisy - clean).square().mean().sqrt()
     # One number cannot describe such noise, so the network learns to take it as a hint.
-    return noisy, level * math.exp(draws.host.normal(0, 0.2))
+    return noisy, level * math.exp(draws.host.normal(-0.1, 0.25))

@@ -1,7 +1,7 @@
-"""A folder of clean panoramas, for training or for scoring."""
+"""Folders of clean photos, for training or for scoring."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from torch import Tensor
 from ..files.formats import SUFFIXES
 from ..files.photo import read_photo
 
-_HELD = 48  # photos in memory at once
 _DRAWS_FOR_EACH_NEW_PHOTO = 32
 
 
@@ -28,38 +27,55 @@ def list_photos(folder: str | os.PathLike[str]) -> list[Path]:
     return paths
 
 
-def read_panorama(path: Path, max_width: int) -> np.ndarray:
-    """float32 RGB in [0, 1], reduced by area averaging if it is wider than `max_width`."""
+def _read_rgb(path: Path) -> np.ndarray:
     photo = read_photo(path)
-    pixels = photo.pixels
-    height, width = pixels.shape[:2]
-    if abs(width - 2 * height) > 2 or pixels.dtype.kind == "f":
-        raise ValueError(
-            f"{path}: a whole panorama of 8 or 16 bits, twice as wide as high, is needed"
-        )
-    pixels = pixels.astype(np.float32) / photo.white
-    if width > max_width:
-        pixels = cv2.resize(pixels, (max_width, max_width // 2), interpolation=cv2.INTER_AREA)
+    if photo.pixels.dtype.kind == "f":
+        raise ValueError(f"{path}: a photo of 8 or 16 bits is needed")
+    pixels = photo.pixels.astype(np.float32) / photo.white
     return pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
 
 
+def read_panorama(path: Path, max_width: int) -> np.ndarray:
+    """float32 RGB in [0, 1], reduced by area averaging if it is wider than `max_width`."""
+    pixels = _read_rgb(path)
+    height, width = pixels.shape[:2]
+    if abs(width - 2 * height) > 2:
+        raise ValueError(f"{path}: a whole panorama, twice as wide as high, is needed")
+    if width > max_width:
+        pixels = cv2.resize(pixels, (max_width, max_width // 2), interpolation=cv2.INTER_AREA)
+    return pixels
+
+
+def read_flat_photo(path: Path, max_side: int) -> np.ndarray:
+    """As `read_panorama`, for a photo of any shape."""
+    pixels = _read_rgb(path)
+    if (factor := max_side / max(pixels.shape[:2])) < 1:
+        size = [max(round(side * factor), 1) for side in pixels.shape[1::-1]]
+        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    return pixels
+
+
 class PhotoStream:
-    """`stream(n)` is a uint8 photo that depends on n alone. The photos come from a window that
-    moves slowly through the folder, so that few are decoded and memory does not grow with it."""
+    """`stream(n)` is a uint8 photo that depends on n alone. The photos come from a window of `held`
+    that moves slowly through the folder, so that few are decoded and memory does not grow with it.
+    """
 
     def __init__(
-        self, paths: Sequence[Path], max_width: int, device: torch.device, seed: int
+        self,
+        paths: Sequence[Path],
+        read: Callable[[Path], np.ndarray],
+        held: int,
+        device: torch.device,
+        seed: int,
     ) -> None:
         order = np.random.default_rng(seed).permutation(len(paths))
 
-        @lru_cache(_HELD)
+        @lru_cache(held)
         def load(index: int) -> Tensor:
-            photo = torch.from_numpy(read_panorama(paths[order[index]], max_width))
-            return photo.to(device).mul(255).round().byte()
+            return torch.from_numpy(read(paths[order[index]])).to(device).mul(255).round().byte()
 
-        self._load, self._count = load, len(paths)
+        self._load, self._count, self._window = load, len(paths), min(len(paths), held - 2)
 
     def __call__(self, number: int) -> Tensor:
-        window = min(self._count, _HELD - 2)
-        oldest = number // _DRAWS_FOR_EACH_NEW_PHOTO if self._count > window else 0
-        return self._load((oldest + (number - oldest) % window) % self._count)
+        oldest = number // _DRAWS_FOR_EACH_NEW_PHOTO if self._count > self._window else 0
+        return self._load((oldest + (number - oldest) % self._window) % self._count)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Recipe:
-    """AdamW, which with no weight decay is Adam.
+    """AdamW, which with no weight decay is Adam, or Muon.
 
     Attributes:
         steps: updates to make.
@@ -16,6 +16,7 @@ class Recipe:
         mixed_precision: bfloat16 autocast, on GPUs that have it.
         cuda_graph: replays the whole step as one graph, on a single GPU.
         report_seconds: time spent on updates between validations, each with a checkpoint.
+        muon_momentum: if given, the optimiser is Muon, and `betas` go unused.
     """
 
     steps: int
@@ -29,6 +30,7 @@ class Recipe:
     mixed_precision: bool = True
     cuda_graph: bool = True
     report_seconds: float = 60.0
+    muon_momentum: float | None = None
 
     def __post_init__(self) -> None:
         for name in "steps", "learning_rate", "seconds", "halve_every":
@@ -37,6 +39,8 @@ class Recipe:
         for name in "warmup_steps", "report_seconds":
             if not (value := getattr(self, name)) >= 0:
                 raise ValueError(f"{name} must be 0 or more, not {value}")
+        if not 0 <= (self.muon_momentum or 0) < 1:
+            raise ValueError(f"muon_momentum must be from 0 to below 1, not {self.muon_momentum}")
         if not self.clip_norm > 0:
             raise ValueError(f"clip_norm must be positive, not {self.clip_norm}")
 

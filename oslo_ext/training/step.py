@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, distributed, nn
 
+from .muon import Muon
 from .recipe import Recipe
 
 Loss = Callable[..., Tensor]  # loss(model, *batch): a mean over the batch
@@ -23,6 +24,17 @@ class _Objective(nn.Module):
         return self.loss(self.model, *batch)
 
 
+def _optimizer(
+    parameters: list[nn.Parameter], rate: Tensor, recipe: Recipe
+) -> torch.optim.Optimizer:
+    decay = recipe.weight_decay
+    if recipe.muon_momentum is not None:
+        return Muon(parameters, rate, recipe.muon_momentum, decay)
+    return torch.optim.AdamW(
+        parameters, rate, recipe.betas, weight_decay=decay, fused=True, capturable=rate.is_cuda
+    )
+
+
 class Step:
     """`step(batch, rate)` updates the model and returns the loss, without waiting for a GPU."""
 
@@ -37,14 +49,7 @@ class Step:
             and torch.cuda.is_bf16_supported(including_emulation=False)
         )
         self._rate = torch.zeros((), device=device)
-        self.optimizer = torch.optim.AdamW(
-            self._parameters,
-            self._rate,
-            recipe.betas,
-            weight_decay=recipe.weight_decay,
-            fused=True,
-            capturable=on_gpu,
-        )
+        self.optimizer = _optimizer(self._parameters, self._rate, recipe)
         self._objective: nn.Module = _Objective(model, loss)
         if distributed.is_initialized():
             self._objective = nn.parallel.DistributedDataParallel(self._objective)
@@ -81,7 +86,7 @@ class Step:
             loss = self._objective(*batch)
         loss.backward()
         norm = nn.utils.clip_grad_norm_(self._parameters, self._recipe.clip_norm)
-        # The fused optimiser skips the update when this is set, as it does for a GradScaler.
+        # The optimiser skips the update when this is set, as it does for a GradScaler.
         self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self.optimizer.step()
         self.optimizer.zero_grad()
