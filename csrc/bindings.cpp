@@ -70,15 +70,8 @@ void require_device(const std::optional<Tensor>& tensor, int cuda_device) {
   if (tensor) require_device(*tensor, cuda_device);
 }
 
-void require_device(const PassTables& tables, int cuda_device) {
-  require_device(std::get<0>(tables), cuda_device);
-  require_device(std::get<1>(tables), cuda_device);
-  require_device(std::get<5>(tables), cuda_device);
-}
-
-template <class Item>
-void require_device(const std::vector<Item>& items, int cuda_device) {
-  for (const Item& item : items) require_device(item, cuda_device);
+void require_device(const ConvPlan& plan, int cuda_device) {
+  require(plan.cuda_device == cuda_device, "the plan is for another device");
 }
 
 // Defines name(backend, threads, cuda_device, stream, allocate, *parameters).
@@ -114,6 +107,9 @@ PYBIND11_MODULE(_C, module) {
   module.attr("cuda_architectures") = "";
 #endif
   module.attr("backends") = backends;
+
+  py::class_<ConvPlan>(module, "ConvPlan", py::module_local())
+      .def(py::init<const std::vector<PassTables>&, int64_t, int64_t>());
 
   define_op(module, "bilateral", &bilateral_args);
   define_op(module, "conv", &conv_args);

@@ -16,6 +16,7 @@ _NAMES = {
     ".jobs.panorama": ["denoise_panorama"],
     ".jobs.sky_map": ["denoise_map"],
     ".layers.conv": ["SphereConv2d", "SphereConvTranspose2d", "SphereSubpixelConv2d"],
+    ".layers.faces": ["FaceConv2d", "fuse_face_padding"],
     ".layers.hierarchy": [
         "SphereAvgPool2d",
         "SphereMaxPool2d",

@@ -16,27 +16,77 @@ FACE = Grid.block(8, 4, range(8), range(8))
 
 
 @pytest.mark.parametrize(
-    "arguments", [(3, 1, 1), (3, 2, 1), (2, 2, 0), (1, 1, 0), (1, 2, 0)], ids=str
+    "arguments",
+    [
+        (3, 1, 1),
+        (3, 2, 1),
+        (2, 2, 0),
+        (1, 1, 0, 2),
+        (1, 2, 0),
+        (3, 1, 2, 2, 2),
+        (7, 2, 3),
+        (4, 2, 1),
+        (8, 8),
+    ],
+    ids=str,
 )
 def test_on_one_face_it_is_conv2d_from_the_same_seed(arguments):
     layers = []
     for kind in nn.Conv2d, SphereConv2d:
         torch.manual_seed(1)
-        layers.append(kind(3, 5, *arguments))
+        layers.append(kind(4, 6, *arguments))
     planar, spherical = layers
-    x = torch.randn(2, 3, 8, 8)
+    x = torch.randn(2, 4, 8, 8)
     assert_matches(spherical(x.flatten(2), FACE), planar(x).flatten(2), 1e-5)
+    for name in "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode":
+        assert getattr(spherical, name) == getattr(planar, name)
     planar.load_state_dict(spherical.state_dict())
     copied = SphereConv2d.from_conv2d(planar, grid=FACE)
     assert torch.equal(copied(x.flatten(2)), spherical(x.flatten(2), FACE))
 
 
-@pytest.mark.parametrize(("size", "padding"), [(2, 0), (3, 1)])
-def test_on_one_face_transposed_is_conv_transpose2d(size, padding):
-    planar, x = nn.ConvTranspose2d(3, 5, size, 2, padding, padding), torch.randn(2, 3, 4, 4)
-    spherical = oslo_ext.SphereConvTranspose2d(3, 5, size, grid=FACE)
+@pytest.mark.parametrize(
+    "arguments",
+    [(2, 2, 0), (3, 2, 1, 1), (4, 2, 1), (3, 1, 2, 0, 2, True, 2), (4, 4, 0, 0, 2)],
+    ids=str,
+)
+def test_on_one_face_transposed_is_conv_transpose2d(arguments):
+    planar, side = nn.ConvTranspose2d(4, 6, *arguments), 8 // arguments[1]
+    spherical = oslo_ext.SphereConvTranspose2d(4, 6, *arguments, grid=FACE)
     spherical.load_state_dict(planar.state_dict())
+    x = torch.randn(2, 4, side, side)
+    assert spherical.output_padding == planar.output_padding
     assert_matches(spherical(x.flatten(2)), planar(x).flatten(2), 1e-5)
+
+
+def test_what_no_face_can_hold_is_refused():
+    with pytest.raises(ValueError, match=r"output_padding=0.*use 1"):
+        oslo_ext.SphereConvTranspose2d(3, 5, 3, 2, 1, 0)
+    with pytest.raises(ValueError, match="halo of 3 pixels does not fit a face of nside 2"):
+        SphereConv2d(1, 1, dilation=3)(torch.zeros(1, 48))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        SphereConv2d(4, 6, stride=2),
+        oslo_ext.SphereConvTranspose2d(4, 6),
+        oslo_ext.SphereSubpixelConv2d(4, 2),
+        oslo_ext.SphereSubpixelConv2d(4, 2, bias=False),
+        oslo_ext.SphereMultiHopConv2d(4, 6, 2, "concat"),
+        oslo_ext.SphereMaxPool2d(),
+        oslo_ext.SpherePixelShuffle(),
+        oslo_ext.SphereUpsample(),
+        oslo_ext.SphereBilateralFilter(1, 1.0, 1.0),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+@pytest.mark.parametrize("steps", [1, 3])
+def test_each_time_step_is_a_sphere(layer, steps):
+    x = torch.randn(2, 4, steps, 48).to(memory_format=torch.channels_last)
+    out = layer(x)
+    assert_matches(out, torch.stack([layer(step) for step in x.unbind(2)], 2), 1e-5)
+    assert out.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_subpixel_with_a_bias_is_convolution_then_shuffle():
@@ -52,15 +102,16 @@ def test_outputs_are_pixel_major():
 @pytest.mark.parametrize(
     ("keyword", "value", "message"),
     [
-        ("kernel_size", 5, "kernel_size=5"),
+        ("kernel_size", 0, "kernel_size=0"),
         ("kernel_size", (3, 1), "kernel_size=.*both axes"),
-        ("kernel_size", 2, "kernel_size=2 with stride=1"),
+        ("kernel_size", 2, "kernel_size=2 has no centre"),
         ("stride", 4, "stride 4.*is stride=2"),
         ("padding", 0, "padding=0"),
         ("padding", "valid", "padding='valid'"),
         ("padding_mode", "reflect", "padding_mode='reflect'"),
-        ("dilation", 2, "dilation=2"),
-        ("groups", 2, "groups=2"),
+        ("dilation", 0, "dilation=0"),
+        ("groups", 3, "groups=3"),
+        ("corners", "mean", "corners must be one of"),
     ],
 )
 def test_unsupported_arguments_are_refused_by_name(keyword, value, message):
@@ -75,7 +126,7 @@ def test_unsupported_arguments_are_refused_by_name(keyword, value, message):
         (torch.zeros(1, 3, 108), None, 'order="ring"'),
         (torch.zeros(1, 3, 48), Grid(4), "48 pixels.*has 192"),
         (torch.zeros(1, 4, 48), None, "expects 3 channels.*x.mT"),
-        (torch.zeros(1, 3, 4, 12), None, r"\(batch, channels, pixels\)"),
+        (torch.zeros(1, 3, 1, 4, 12), None, r"\(batch, channels, pixels\)"),
         (torch.zeros(1, 3, 48, dtype=torch.uint8), None, r"\.float\(\)"),
         (torch.zeros(1, 3, 48).double(), None, r"float64.*float32.*\.to\(\)"),
         (torch.zeros(1, 3, 48, device="meta"), None, r"meta.*cpu.*\.to\(\)"),

@@ -12,11 +12,14 @@ from torch.autograd import forward_ad
 
 import oslo_ext
 from oslo_ext import Grid, SphereDRUNet
+from oslo_ext.geometry.stencils import Stencil
 
 # How to make each layer, and the shape of one sample.
 LAYERS = {
     "conv": (lambda: oslo_ext.SphereConv2d(4, 6), (4, 48)),
     "strided": (lambda: oslo_ext.SphereConv2d(4, 6, stride=2), (4, 48)),
+    "wide": (lambda: oslo_ext.SphereConv2d(4, 6, 5, groups=2, corners="fill"), (4, 48)),
+    "patches": (lambda: oslo_ext.SphereConv2d(4, 6, 4, 4), (4, 192)),
     "transposed": (lambda: oslo_ext.SphereConvTranspose2d(4, 6), (4, 48)),
     "subpixel": (lambda: oslo_ext.SphereSubpixelConv2d(4, 3, bias=False), (4, 48)),
     "multi-hop": (lambda: oslo_ext.SphereMultiHopConv2d(4, 6, 2, "concat"), (4, 48)),
@@ -158,10 +161,11 @@ def test_opcheck(place):
 
     ops, fine, coarse = torch.ops.oslo_ext, Grid(2).key, Grid(1).key
     x, small, weight = tensor(2, 4, 48), tensor(2, 4, 12), tensor(4, 4, 3, 3)
+    same, down = Stencil(3).key, Stencil(3, 2).key
     for op, *arguments in [
-        (ops.conv, x, weight, tensor(4), tensor(2, 4, 48), "3x3", fine, fine, False, True),
-        (ops.conv, small, weight, None, None, "3x3 down", fine, coarse, True, False),
-        (ops.conv_weight_grad, x, small, "3x3 down", fine, coarse, torch.float32),
+        (ops.conv, x, weight, tensor(4), tensor(2, 4, 48), same, fine, fine, False, True, 1),
+        (ops.conv, small, weight, None, None, down, fine, coarse, True, False, 1),
+        (ops.conv_weight_grad, x, small, down, fine, coarse, torch.float32, 2),
         (ops.hierarchy, x, None, "max", coarse, fine, False),
         (ops.hierarchy, small, None, "shuffle", coarse, fine, True),
         (ops.bilateral, tensor(1, 2, 5, 6), None, None, None, 1.0, 1.0, 1.0, True, "", True),

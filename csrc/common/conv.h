@@ -7,11 +7,13 @@
 //
 // A source of -1 reads zero, a target of -1 is not written, and a tap of -1 is left out. Sources
 // past the last row of x read the pass's `Means`.
-// Stride 1 has one plane of each kind. Stride 2 has four source planes, the children of each output
-// pixel, and upsampling has four target planes. An input gradient is a pass with the weight
-// transposed, and then small passes that add what crosses the polar seams.
+// A 3 x 3 window has one plane of each kind, and with a dilation its tiles skip pixels. A wider
+// window has a source plane for each 3 x 3 block of taps. Stride 2 has source planes for each child
+// of an output pixel, and upsampling has four target planes. An input gradient is a pass with the
+// weight transposed, and then small passes that add what crosses the polar seams.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -126,8 +128,54 @@ struct WeightGradArgs {
   std::string kernel;
 };
 
-// Sources, targets, taps, the number of rows that the sources and the targets index, and means.
-using PassTables = std::tuple<Tensor, Tensor, std::string, int64_t, int64_t, std::optional<Tensor>>;
+// Sources, targets, taps and means.
+using PassTables = std::tuple<Tensor, Tensor, std::string, std::optional<Tensor>>;
+
+// The passes of one convolution, checked once. It borrows their tables.
+struct ConvPlan {
+  std::vector<Pass> passes;
+  int64_t source_rows, target_rows;
+  int taps = 0;  // that a weight must have
+  int cuda_device;
+
+  ConvPlan(const std::vector<PassTables>& tables, int64_t source_rows, int64_t target_rows)
+      : source_rows(source_rows), target_rows(target_rows) {
+    require(!tables.empty(), "a plan needs a pass");
+    cuda_device = std::get<0>(tables[0]).cuda_device;
+    for (const PassTables& one : tables) add(one);
+  }
+
+  void require_fits(const Rows& x, const Rows& out, const Weight& weight) const {
+    require(x.rows == source_rows && out.rows == target_rows, "the plan is for another grid");
+    require(weight.taps >= taps, "the weight has too few taps");
+  }
+
+ private:
+  void add(const PassTables& tables) {
+    const auto& [sources, targets, pass_taps, means] = tables;
+    require(sources.has_shape({Tensor::kAny, Tensor::kAny, kHaloHeight, kHaloWidth}) &&
+                targets.has_shape({sources.shape[0], Tensor::kAny, kTileHeight, kTileWidth}) &&
+                sources.dtype == Dtype::int32 && targets.dtype == Dtype::int32 &&
+                sources.is_contiguous() && targets.is_contiguous(),
+            "a plan's tables are malformed");
+    require(sources.cuda_device == cuda_device && targets.cuda_device == cuda_device &&
+                (!means || means->cuda_device == cuda_device),
+            "a plan's tables must be on one device");
+    Pass pass{static_cast<const int32_t*>(sources.data),
+              static_cast<const int32_t*>(targets.data),
+              int(sources.shape[0]),
+              int(sources.shape[1]),
+              int(targets.shape[1]),
+              {},
+              means_of(means)};
+    const size_t pairs = size_t(pass.source_planes) * pass.target_planes;
+    require(pairs <= kMaxPlanePairs && pass_taps.size() == pairs * kWindow,
+            "a plan's taps are malformed");
+    for (const char tap : pass_taps) taps = std::max(taps, int8_t(tap) + 1);
+    memcpy(pass.taps, pass_taps.data(), pass_taps.size());
+    passes.push_back(pass);
+  }
+};
 
 // Takes (out_channels, in_channels, height, width), or with `transposed` the first two swapped.
 inline Weight weight_of(Tensor weight, bool transposed, const Rows& x, const Rows& out,
@@ -151,31 +199,9 @@ inline Weight weight_of(Tensor weight, bool transposed, const Rows& x, const Row
           strides[shape[3] == 1 ? 2 : 3]};
 }
 
-inline Pass pass_of(const PassTables& tables, const Rows& x, const Rows& out, int weight_taps) {
-  const auto& [sources, targets, taps, source_rows, target_rows, means] = tables;
-  require(sources.has_shape({Tensor::kAny, Tensor::kAny, kHaloHeight, kHaloWidth}) &&
-              targets.has_shape({sources.shape[0], Tensor::kAny, kTileHeight, kTileWidth}) &&
-              sources.dtype == Dtype::int32 && targets.dtype == Dtype::int32 &&
-              sources.is_contiguous() && targets.is_contiguous(),
-          "a plan's tables are malformed");
-  require(x.rows == source_rows && out.rows == target_rows, "the plan is for another grid");
-  Pass pass{static_cast<const int32_t*>(sources.data),
-            static_cast<const int32_t*>(targets.data),
-            int(sources.shape[0]),
-            int(sources.shape[1]),
-            int(targets.shape[1]),
-            {},
-            means_of(means)};
-  const size_t pairs = size_t(pass.source_planes) * pass.target_planes;
-  require(pairs <= kMaxPlanePairs && taps.size() == pairs * kWindow, "a plan's taps are malformed");
-  for (const char tap : taps) require(int8_t(tap) < weight_taps, "the weight has too few taps");
-  memcpy(pass.taps, taps.data(), taps.size());
-  return pass;
-}
-
 inline ConvArgs conv_args(Tensor x, Tensor weight, bool transposed, std::optional<Tensor> bias,
-                          std::optional<Tensor> residual, Tensor out,
-                          std::vector<PassTables> passes, bool relu, std::string kernel) {
+                          std::optional<Tensor> residual, Tensor out, const ConvPlan& plan,
+                          bool relu, std::string kernel) {
   ConvStep step{};
   step.x = rows_of(x, x.dtype);
   step.out = rows_of(out, x.dtype);
@@ -183,7 +209,8 @@ inline ConvArgs conv_args(Tensor x, Tensor weight, bool transposed, std::optiona
   step.relu = relu;
   require(step.weight.in_channels > 0, "a convolution needs an input channel");
   require(step.weight.out_channels == step.out.channels, "the weight does not match the output");
-  require(!passes.empty() && (!relu || passes.size() == 1), "ReLU needs a plan of one pass");
+  require(!relu || plan.passes.size() == 1, "ReLU needs a plan of one pass");
+  plan.require_fits(step.x, step.out, step.weight);
   if (bias) {
     require(bias->has_shape({out.shape[1]}) && bias->is_contiguous() && bias->dtype == weight.dtype,
             "the bias does not match the weight");
@@ -195,8 +222,8 @@ inline ConvArgs conv_args(Tensor x, Tensor weight, bool transposed, std::optiona
     step.residual = rows_of(*residual, x.dtype);
   }
   ConvArgs args{x.dtype, {}, kernel};
-  for (const PassTables& tables : passes) {
-    step.pass = pass_of(tables, step.x, step.out, step.weight.taps);
+  for (const Pass& pass : plan.passes) {
+    step.pass = pass;
     args.steps.push_back(step);
     step.bias = nullptr;
     step.residual = step.out;
@@ -205,12 +232,14 @@ inline ConvArgs conv_args(Tensor x, Tensor weight, bool transposed, std::optiona
 }
 
 inline WeightGradArgs weight_grad_args(Tensor x, Tensor grad_out, Tensor grad_weight,
-                                       PassTables pass, std::string kernel) {
+                                       const ConvPlan& plan, std::string kernel) {
   WeightGradStep step{};
   step.x = rows_of(x, x.dtype);
   step.grad_out = rows_of(grad_out, x.dtype);
   step.grad_weight = weight_of(grad_weight, false, step.x, step.grad_out, x.dtype);
-  step.pass = pass_of(pass, step.x, step.grad_out, step.grad_weight.taps);
+  require(plan.passes.size() == 1, "a weight gradient needs a plan of one pass");
+  plan.require_fits(step.x, step.grad_out, step.grad_weight);
+  step.pass = plan.passes[0];
   return {x.dtype, step, kernel};
 }
 

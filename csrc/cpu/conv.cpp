@@ -40,11 +40,38 @@ Context with_useful_threads(Context context, double cycles) {
   return context;
 }
 
+// Returns `step` with its mean rows computed.
+template <class Step>
+Step with_means(Step step, Dtype dtype, const Context& context) {
+  const Rows& x = step.x;
+  const int32_t* const pairs = step.pass.means.pairs;
+  const int count = step.pass.means.count;
+  if (count == 0) return step;
+  const int64_t size = int64_t{count} * x.channels;
+  void* const memory = context.scratch(x.batch * size * element_bytes(dtype));
+  step.mean_rows = {memory, size, x.channels, x.batch, x.channels, count};
+  visit_floating(dtype, [&](auto element) {
+    using T = decltype(element);
+    for (int n = 0; n < x.batch * count; ++n) {
+      const int sample = n / count, mean = n % count;
+      for (int channel = 0; channel < x.channels; channel += kLanes<T>) {
+        const int lanes = std::min(kLanes<T>, x.channels - channel);
+        Vector<T> sum = {};
+        for (const int row : {pairs[2 * mean], pairs[2 * mean + 1]}) {
+          if (row >= 0) sum += load(x.row<T>(sample, row) + channel, lanes) / 2;
+        }
+        store(step.mean_rows.template row<T>(sample, mean) + channel, sum, lanes);
+      }
+    }
+  });
+  return step;
+}
+
 }  // namespace
 
 template <>
 void run<kIsa>(const ConvArgs& args, const Context& given) {
-  const ConvStep& step = args.steps[0];
+  const ConvStep step = with_means(args.steps[0], args.dtype, given);
   const Choice choice =
       choose_kernel(args.kernel, args.dtype, step.pass, step.weight, step.out, false);
   const Context context = with_useful_threads(given, choice.cycles);
@@ -58,14 +85,14 @@ void run<kIsa>(const ConvArgs& args, const Context& given) {
     direct_conv(step, args.dtype, patches, context);
   }
   for (size_t n = 1; n < args.steps.size(); ++n) {
-    const ConvStep& seam = args.steps[n];
+    const ConvStep seam = with_means(args.steps[n], args.dtype, context);
     direct_conv(seam, args.dtype, patches_of(seam.pass, seam.x.batch, 0), context);
   }
 }
 
 template <>
 void run<kIsa>(const WeightGradArgs& args, const Context& given) {
-  const WeightGradStep& step = args.step;
+  const WeightGradStep step = with_means(args.step, args.dtype, given);
   const Choice choice =
       choose_kernel(args.kernel, args.dtype, step.pass, step.grad_weight, step.grad_out, true);
   const Context context = with_useful_threads(given, choice.cycles);

@@ -95,7 +95,7 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
 #pragma omp for
       for (int slab = 0; slab < slabs; ++slab) pack(slab, weights[slab]);
     }
-    PixelList pixels(step.pass, stencil, dtype, most, step.x, step.out, step.residual);
+    PixelList pixels(step.pass, stencil, dtype, most, Sources::of(step), step.out, step.residual);
     Prefetcher prefetcher(step.pass, dtype, step.x, step.out, step.residual);
     schedule.share_out([&](int64_t group, Range share) {
       pixels.fill(patches, schedule.group(group));

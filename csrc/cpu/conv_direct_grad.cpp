@@ -79,7 +79,7 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
   sums.compute([&](int part, Range range, Range share) {
     A* const grads = buffers[omp_get_thread_num()];
     A* const inputs = grads + kGroupPixels * kSlab<A>;
-    PixelList pixels(step.pass, stencil, dtype, kGroupPatches, step.x, step.grad_out);
+    PixelList pixels(step.pass, stencil, dtype, kGroupPatches, Sources::of(step), step.grad_out);
     Prefetcher prefetcher(step.pass, dtype, step.x, step.grad_out);
     for (int64_t first = range.begin; first < range.end; first += kGroupPatches) {
       const int64_t end = std::min(first + kGroupPatches, range.end);

@@ -30,6 +30,16 @@ struct Patch {
 
 using Patches = std::vector<Patch>;
 
+// What a pass reads: a signal, and the means that are numbered after its rows.
+struct Sources {
+  Rows x, mean_rows;
+
+  template <class Step>
+  static Sources of(const Step& step) {
+    return {step.x, step.mean_rows};
+  }
+};
+
 // Turns row numbers into addresses, a few at a time.
 class RowAddresses {
  public:
@@ -37,6 +47,15 @@ class RowAddresses {
       : base_(intptr_t(signal.data) + sample * signal.batch_stride * element_bytes(dtype)),
         stride_(signal.row_stride * element_bytes(dtype)),
         absent_(intptr_t(absent)) {}
+
+  RowAddresses(const Sources& sources, Dtype dtype, int sample, const void* absent)
+      : RowAddresses(sources.x, dtype, sample, absent) {
+    if (!sources.mean_rows.data) return;
+    const RowAddresses means(sources.mean_rows, dtype, sample, absent);
+    first_mean_ = sources.x.rows;
+    means_base_ = means.base_;
+    means_stride_ = means.stride_;
+  }
 
   template <int kCount, class T>
   OSLO_INLINE void write(const int32_t* rows, const T** to) const {
@@ -52,6 +71,10 @@ class RowAddresses {
         to[i] = reinterpret_cast<const T*>(rows[i] < 0 ? absent_ : base_ + rows[i] * stride_);
       }
     }
+    for (int i = 0; means_base_ && i < kCount; ++i) {
+      if (rows[i] < first_mean_) continue;
+      to[i] = reinterpret_cast<const T*>(means_base_ + (rows[i] - first_mean_) * means_stride_);
+    }
   }
 
   // A rectangle of a table whose lines are `pitch` apart.
@@ -62,6 +85,7 @@ class RowAddresses {
 
  private:
   intptr_t base_, stride_, absent_;
+  intptr_t first_mean_ = 0, means_base_ = 0, means_stride_ = 0;
 };
 
 // As `visit_floating`, for the types that are computed in float.
@@ -77,7 +101,8 @@ void direct_conv(const ConvStep& step, Dtype dtype, const Patches& patches, cons
 void direct_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
                         const Context& context);
 
-// Returns the patches that read a value too large for it, whose outputs are left wrong.
+// Returns the patches that read a value too large for it, or far larger than others near it.
+// Their outputs are left wrong.
 Patches winograd_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
                       const Context& context);
 

@@ -40,14 +40,14 @@ struct Stencil {
 class PixelList {
  public:
   // `written` and `residual` are indexed by the pass's targets.
-  PixelList(const Pass& pass, const Stencil& stencil, Dtype dtype, int most_patches, const Rows& x,
-            const Rows& written, const Rows& residual = {})
+  PixelList(const Pass& pass, const Stencil& stencil, Dtype dtype, int most_patches,
+            const Sources& read, const Rows& written, const Rows& residual = {})
       : pass_(pass),
         stencil_(stencil),
-        x_(x),
+        read_(read),
         dtype_(dtype),
         capacity_(most_patches * kPatchPixels + kTileRows),
-        zeros_(x.channels),
+        zeros_(read.x.channels),
         sources_(stencil.reads.size() * capacity_),
         targets_(written, residual, dtype, pass.target_planes * capacity_) {}
 
@@ -102,7 +102,7 @@ class PixelList {
 
   template <int kHeight, int kWidth>
   void append(const Patch& patch, int top, int left) {
-    const RowAddresses addresses(x_, dtype_, patch.sample, zeros());
+    const RowAddresses addresses(read_, dtype_, patch.sample, zeros());
     const void** to = sources(0) + size_;
     for (const auto [plane, cell] : stencil_.reads) {
       const int32_t* const cells = patch.sources(pass_, plane) + top * kHaloWidth + left + cell;
@@ -118,7 +118,7 @@ class PixelList {
 
   const Pass& pass_;
   const Stencil& stencil_;
-  const Rows x_;
+  const Sources read_;
   const Dtype dtype_;
   const int capacity_;
   int size_ = 0;

@@ -13,22 +13,32 @@ constexpr int kVectors = 4, kMostOuts = kIsa == Backend::avx512 ? 4 : 3;
 constexpr int kTilesInImage = kTilePixels / kChunk / kVectors;
 
 template <class Shape, class T>
-void gather(const Rows& signal, int sample, const int32_t* table, Range channels, float* images) {
-  const T* const first = signal.row<T>(sample, 0) + channels.begin;
-  const int64_t stride = signal.row_stride;
+void gather(const Sources& read, int sample, const int32_t* table, Range channels, float* images) {
+  const T* const first = read.x.row<T>(sample, 0) + channels.begin;
+  const int64_t stride = read.x.row_stride;
+  const uint32_t rows = read.x.rows;
+  const auto mean = [&](int row) {
+    return source_row<T>(read.x, read.mean_rows, sample, row) + channels.begin;
+  };
   const int count = channels.size();
   for (int cell = 0; cell < Shape::kCells; cell += kChunk) {
     const auto row_at = [&](int i) { return table[Shape::kTableIndex[cell + i]]; };
     if (count == 1) {
       for (int i = 0; i < kChunk; ++i) {
-        images[cell + i] = row_at(i) < 0 ? 0 : widen(first[row_at(i) * stride]);
+        const int row = row_at(i);
+        images[cell + i] = uint32_t(row) < rows ? widen(first[row * stride])
+                           : row < 0            ? 0
+                                                : widen(*mean(row));
       }
       continue;
     }
     Floats block[kChunk];
     OSLO_UNROLLED
     for (int i = 0; i < kChunk; ++i) {
-      block[i] = row_at(i) < 0 ? Floats{} : load(first + row_at(i) * stride, count);
+      const int row = row_at(i);
+      block[i] = uint32_t(row) < rows ? load(first + row * stride, count)
+                 : row < 0            ? Floats{}
+                                      : load(mean(row), count);
     }
     interleave(block);
     OSLO_UNROLLED
@@ -103,11 +113,11 @@ std::vector<float> weights_for(const Weight& weight, const Products& products) {
 
 }  // namespace
 
-void gather_images(const Rows& signal, Dtype dtype, int sample, const int32_t* table, bool halo,
+void gather_images(const Sources& read, Dtype dtype, int sample, const int32_t* table, bool halo,
                    Range channels, float* images) {
   visit_narrow(dtype, [&](auto element) {
     using T = decltype(element);
-    (halo ? gather<Halo, T> : gather<Core, T>)(signal, sample, table, channels, images);
+    (halo ? gather<Halo, T> : gather<Core, T>)(read, sample, table, channels, images);
   });
 }
 
@@ -129,7 +139,7 @@ void thin_conv(const ConvStep& step, Dtype dtype, const Context& context) {
 #pragma omp parallel num_threads(context.threads)
   {
     float* const sums = buffers[omp_get_thread_num()];
-    InputImages images(pass, step.x, dtype, sums + kChunk * Core::kStride);
+    InputImages images(pass, Sources::of(step), dtype, sums + kChunk * Core::kStride);
     Prefetcher prefetcher(pass, dtype, step.x, step.out, step.residual);
     Targets targets(step.out, step.residual, dtype, kTilePixels);
     schedule.share_out([&](int64_t index, Range) {

@@ -37,7 +37,7 @@ using Halo = Image<1>;
 using Core = Image<0>;
 
 // Writes the images of a chunk of channels.
-void gather_images(const Rows& signal, Dtype dtype, int sample, const int32_t* table, bool halo,
+void gather_images(const Sources& read, Dtype dtype, int sample, const int32_t* table, bool halo,
                    Range channels, float* images);
 
 // One input channel through one tap.
@@ -77,15 +77,15 @@ inline Range chunk_from(int first, int channels) {
 // A thread's images of the inputs. They are gathered again only when another chunk is asked for.
 class InputImages {
  public:
-  InputImages(const Pass& pass, const Rows& x, Dtype dtype, float* buffer)
-      : pass_(pass), x_(x), dtype_(dtype), images_(buffer) {}
+  InputImages(const Pass& pass, const Sources& read, Dtype dtype, float* buffer)
+      : pass_(pass), read_(read), dtype_(dtype), images_(buffer) {}
 
   static int size(const Pass& pass) { return pass.source_planes * kChunk * Halo::kStride; }
 
   const float* get(int sample, int tile, Range ins) {
     const std::array<int, 3> wanted{sample, tile, int(ins.begin)};
     for (int p = 0; p < pass_.source_planes && wanted != held_; ++p) {
-      gather_images(x_, dtype_, sample, pass_.halo(tile, p), true, ins,
+      gather_images(read_, dtype_, sample, pass_.halo(tile, p), true, ins,
                     images_ + p * kChunk * Halo::kStride);
     }
     held_ = wanted;
@@ -94,7 +94,7 @@ class InputImages {
 
  private:
   const Pass& pass_;
-  const Rows& x_;
+  const Sources read_;
   const Dtype dtype_;
   float* const images_;
   std::array<int, 3> held_{-1};

@@ -71,7 +71,7 @@ bool thin_weight_grad(const WeightGradStep& step, Dtype dtype, const Context& co
   sums.compute([&](int part, Range tiles, Range share) {
     float* const grads = buffers[omp_get_thread_num()];
     std::fill_n(grads, kChunk * Core::kStride, 0.f);  // register tiles reach past the last output
-    InputImages images(pass, step.x, dtype, grads + kChunk * Core::kStride);
+    InputImages images(pass, Sources::of(step), dtype, grads + kChunk * Core::kStride);
     Prefetcher prefetcher(pass, dtype, step.x, step.grad_out);
     const int end = std::min<int>(share.end * kSlab<float>, outs);
     Floats poison = {};
@@ -81,7 +81,8 @@ bool thin_weight_grad(const WeightGradStep& step, Dtype dtype, const Context& co
       for (int q = 0; q < pass.target_planes; ++q) {
         for (int out = share.begin * kSlab<float>; out < end; out += kChunk) {
           const Range some = chunk_from(out, outs);
-          gather_images(step.grad_out, dtype, sample, pass.outputs(tile, q), false, some, grads);
+          gather_images({step.grad_out, {}}, dtype, sample, pass.outputs(tile, q), false, some,
+                        grads);
           float* const to = sums.slab(part, out / kSlab<float>) + out % kSlab<float>;
           for (int in = 0; in < ins; in += kChunk) {
             const Range read = chunk_from(in, ins);

@@ -57,7 +57,7 @@ class Worker {
         packed_(buffer),
         sums_(packed_ + layer.packed_size()),
         inputs_(sums_ + kPoints * sums_stride_),
-        transform_input_(step_.pass, step_.x, layer.dtype, layout_),
+        transform_input_(step_.pass, Sources::of(step_), layer.dtype, layout_),
         prefetcher_(step_.pass, layer.dtype, step_.x, step_.out, step_.residual),
         targets_(step_.out, step_.residual, layer.dtype,
                  step_.pass.target_planes * most_ * kPatchPixels) {}
@@ -88,12 +88,13 @@ class Worker {
     }
   }
 
-  // Takes up a group, and marks its patches that are not tame in `wild`, unless that is null.
+  // Takes up a group, and marks its patches whose values are not even in `wild`, unless that is
+  // null.
   void transform_inputs(const Patch* patches, int count, uint8_t* wild) {
     count_ = count;
     for (int n = 0; n < round_up(count, kTileRows); ++n) {
-      const bool tame = transform_input_(patches[std::min(n, count - 1)], inputs_, n);
-      if (!tame && wild && n < count) wild[n] = true;
+      const Values values = transform_input_(patches[std::min(n, count - 1)], inputs_, n);
+      if (values != Values::even && wild && n < count) wild[n] = true;
     }
     for (int q = 0; q < step_.pass.target_planes; ++q) {
       for (int n = 0; n < count; ++n) {

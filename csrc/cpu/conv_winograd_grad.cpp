@@ -44,7 +44,7 @@ __attribute__((noinline)) bool transform_grads(const WeightGradStep& step, const
           },
           PointWriter{points + n * kColumns + column, stride});
     }
-    tame &= is_tame(squares[0] + squares[1]);
+    tame &= is_tame(lane_sum(squares[0] + squares[1]));
   }
   return tame;
 }
@@ -110,7 +110,7 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
     float* const inputs = grads + kPoints * grads_stride;
     // Tiles reach past the last input channel. What they read there is dropped, but must be quick.
     if (ins % kDepth) std::fill(inputs, products + size, 0.f);
-    InputTransform transform_input(pass, step.x, dtype, layout);
+    InputTransform transform_input(pass, Sources::of(step), dtype, layout);
     Prefetcher prefetcher(pass, dtype, step.x, step.grad_out);
     const int groups = ceil_div(range.size(), most);
     const auto group_at = [&](int index) {
@@ -121,7 +121,7 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
       const Patch* const first = &patches[group_at(index).begin];
       const int count = group_at(index).size();
       for (int n = 0; n < count; ++n) {
-        if (!transform_input(first[n], inputs, n)) tame = false;
+        if (transform_input(first[n], inputs, n) == Values::too_large) tame = false;
       }
       prefetcher.start(patches, group_at(index + 1),
                        share.size() * layout.chunks * w.taps / kWindow * kPoints);

@@ -7,38 +7,50 @@ namespace {
 
 constexpr int kStep = kLanes<float>;
 
-// Returns the sum of the squares of the values.
+// The largest ratio between the sums of squares of two quarters of an even window.
+constexpr float kMostUneven = 1e4f;
+
+// Adds the squares of the values in each 3 x 3 quarter of the window to `squares`.
 template <class T, bool kWhole>
-__attribute__((noinline)) Floats transform_window(const void* const* rows, int64_t channel,
-                                                  int count, float* to, int64_t stride) {
-  Floats squares[2] = {};
+__attribute__((noinline)) void transform_window(const void* const* rows, int64_t channel, int count,
+                                                float* to, int64_t stride,
+                                                Floats* __restrict squares) {
   transform<InputsToPoints>(
       [&](int y, int x) OSLO_INLINE_LAMBDA {
         const T* const from = static_cast<const T*>(rows[y * kSpan + x]) + channel;
         const Floats value = kWhole ? load(from) : load(from, count);
-        squares[y % 2] += value * value;
+        squares[y / 3 * 2 + x / 3] += value * value;
         return value;
       },
       PointWriter{to, stride});
-  return squares[0] + squares[1];
+}
+
+OSLO_INLINE Values kind_of(const Floats* squares) {
+  float sums[4];
+  for (int quarter = 0; quarter < 4; ++quarter) sums[quarter] = lane_sum(squares[quarter]);
+  const float all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  const float least = std::min(std::min(sums[0], sums[1]), std::min(sums[2], sums[3]));
+  if (!is_tame(all)) return Values::too_large;
+  return all > kMostUneven * least ? Values::uneven : Values::even;
 }
 
 }  // namespace
 
-InputTransform::InputTransform(const Pass& pass, const Rows& x, Dtype dtype,
+InputTransform::InputTransform(const Pass& pass, const Sources& read, Dtype dtype,
                                const InputLayout& layout)
-    : pass_(pass), x_(x), dtype_(dtype), layout_(layout), zeros_(layout.channels) {}
+    : pass_(pass), read_(read), dtype_(dtype), layout_(layout), zeros_(layout.channels) {}
 
-bool InputTransform::operator()(const Patch& patch, float* points, int slot) {
-  Floats squares = {};
+Values InputTransform::operator()(const Patch& patch, float* points, int slot) {
+  Values worst = Values::even;
+  const RowAddresses addresses(read_, dtype_, patch.sample, zeros_.data());
   for (int p = 0; p < pass_.source_planes; ++p) {
     const int32_t* const cells = patch.sources(pass_, p);
     const void* rows[kPoints];
-    const RowAddresses addresses(x_, dtype_, patch.sample, zeros_.data());
     for (int y = 0; y < kSpan; ++y) {
       addresses.write<4>(cells + y * kHaloWidth, rows + y * kSpan);
       addresses.write<2>(cells + y * kHaloWidth + 4, rows + y * kSpan + 4);
     }
+    Floats squares[4] = {};
     visit_narrow(dtype_, [&](auto element) {
       using T = decltype(element);
       for (int chunk = 0; chunk < layout_.chunks; ++chunk) {
@@ -48,12 +60,13 @@ bool InputTransform::operator()(const Patch& patch, float* points, int slot) {
           const int count = std::min<int>(kStep, range.end - channel);
           const auto window =
               count == kStep ? transform_window<T, true> : transform_window<T, false>;
-          squares += window(rows, channel, count, to, layout_.stride);
+          window(rows, channel, count, to, layout_.stride, squares);
         }
       }
     });
+    worst = std::max(worst, kind_of(squares));
   }
-  return is_tame(squares);
+  return worst;
 }
 
 }  // namespace OSLO_ISA

@@ -123,7 +123,11 @@ struct PointReader {
 
 // The transforms smear a NaN, an infinity or healpy's UNSEEN over a whole patch. The argument is
 // a sum of the squares of a patch's values.
-OSLO_INLINE bool is_tame(Floats squares) { return lane_sum(squares) < 1e24f; }
+OSLO_INLINE bool is_tame(float squares) { return squares < 1e24f; }
+
+// They also spread about 1e-6 of each value over the patch, which shows where one quarter of its
+// inputs is far larger than another. Such inputs are uneven.
+enum class Values { even, uneven, too_large };
 
 // Bit 6 y + x is set where the weights that join two planes can be non-zero at that point. The
 // planes of a stride of 2 lack the window's edges, so they need 81 products between them.
@@ -157,14 +161,14 @@ struct InputLayout {
 
 class InputTransform {
  public:
-  InputTransform(const Pass& pass, const Rows& x, Dtype dtype, const InputLayout& layout);
+  InputTransform(const Pass& pass, const Sources& read, Dtype dtype, const InputLayout& layout);
 
-  // Writes row `slot` of each matrix in `points`. Returns whether all that it read is tame.
-  bool operator()(const Patch& patch, float* points, int slot);
+  // Writes row `slot` of each matrix in `points`. Tells what kind of values it read.
+  Values operator()(const Patch& patch, float* points, int slot);
 
  private:
   const Pass& pass_;
-  const Rows x_;
+  const Sources read_;
   const Dtype dtype_;
   const InputLayout layout_;
   const std::vector<float> zeros_;

@@ -1,7 +1,7 @@
 """A function for each layer."""
 
 from .bilateral import bilateral_filter, sphere_bilateral_filter
-from .conv import sphere_conv2d, sphere_conv_transpose2d, sphere_subpixel_conv2d
+from .conv import face_conv2d, sphere_conv2d, sphere_conv_transpose2d, sphere_subpixel_conv2d
 from .hierarchy import (
     reorder,
     sphere_avg_pool2d,
@@ -15,6 +15,7 @@ from .resample import equirectangular_to_healpix, healpix_to_equirectangular
 __all__ = [
     "bilateral_filter",
     "equirectangular_to_healpix",
+    "face_conv2d",
     "healpix_to_equirectangular",
     "reorder",
     "sphere_avg_pool2d",

@@ -2,12 +2,23 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pixel_unshuffle
 
 from ..geometry.grid import Grid
+from ..geometry.halo import require_halo_fits
+from ..geometry.stencils import Stencil
 from ..ops.conv import Conv
 from ..ops.registry import run
-from .hierarchy import sphere_pixel_shuffle
-from .signals import autocast_dtype, batched, grid_of, require_tensor, shaped_like, upsampling_grids
+from .hierarchy import sphere_pixel_shuffle, sphere_pixel_unshuffle
+from .signals import (
+    autocast_dtype,
+    batched,
+    grid_of,
+    require_floating,
+    require_tensor,
+    shaped_like,
+    upsampling_grids,
+)
 
 Size = int | tuple[int, int]
 
@@ -21,19 +32,16 @@ def square(name: str, value: Size) -> int:
     return value[0]
 
 
-def stencil_name(kernel_size: Size, stride: Size) -> str:
-    size, stride = square("kernel_size", kernel_size), square("stride", stride)
-    if stride not in (1, 2):
-        raise ValueError(
-            f"stride={stride} is not supported: use 1 or 2. A stride counts along each axis, as in "
-            "nn.Conv2d, so OSLO's stride 4, which keeps one pixel in four, is stride=2"
-        )
-    if size not in (1, 3) and (size, stride) != (2, 2):
-        raise ValueError(
-            f"kernel_size={size} with stride={stride} is not supported: use 3 or 1, or 2 with "
-            "stride=2. Chain layers to reach further"
-        )
-    return f"{size}x{size}" if stride == 1 else f"{size}x{size} down"
+def stencil_of(
+    kernel_size: Size, stride: Size, dilation: Size, corners: str, mirrored: bool = False
+) -> tuple[Stencil, int]:
+    """From nn.Conv2d's arguments. Also returns how often the grid is halved before the window:
+    a patch wider than 2 is a 2x2 window on a signal that was pixel-unshuffled so many times."""
+    size, step = square("kernel_size", kernel_size), square("stride", stride)
+    spacing = 1 if size == 1 else square("dilation", dilation)
+    if size == step > 2 and not size & (size - 1):
+        return Stencil(2, 2, spacing, corners, mirrored), size.bit_length() - 2
+    return Stencil(size, step, spacing, corners, mirrored), 0
 
 
 def _kernel_size(weight: Tensor) -> tuple[int, int]:
@@ -48,31 +56,37 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _convolve(
-    x: Tensor,
+    signal: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    stencil: str,
+    stencil: Stencil,
     source: Grid,
     target: Grid,
+    groups: int = 1,
     adjoint: bool = False,
     relu: bool = False,
 ) -> Tensor:
-    signal = batched(x)
-    residual = None if residual is None else batched(residual)
-    inputs, outputs = weight.shape[int(not adjoint)], weight.shape[int(adjoint)]
-    if inputs == 0 or outputs == 0:
+    """`signal` is (batch, channels, pixels), or faces."""
+    require_halo_fits(stencil.halo, source.nside)
+    first, second = weight.shape[:2]
+    if first == 0 or second == 0:
         raise ValueError(f"the weight {tuple(weight.shape)} has no channels")
+    if groups < 1 or first % groups:
+        raise ValueError(f"groups={groups} must divide the weight's first dimension, {first}")
+    inputs, outputs = (first, second * groups) if adjoint else (second * groups, first)
     if signal.shape[1] != inputs:
         raise ValueError(
-            f"the weight expects {inputs} channels, but the signal {tuple(x.shape)} has "
-            f"{signal.shape[1]}. Signals are (batch, channels, pixels): for (B, N, C) pass x.mT"
+            f"the weight expects {inputs} channels, but the signal has {signal.shape[1]}. "
+            "Signals are (batch, channels, pixels): for (B, N, C) pass x.mT"
         )
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"bias must have shape ({outputs},), not {tuple(bias.shape)}")
-    shape = (signal.shape[0], outputs, (source if adjoint else target).npix)
-    if residual is not None and residual.shape != shape:
-        raise ValueError(f"residual must have the output's shape {shape}: {tuple(residual.shape)}")
+    if residual is not None and residual.shape != (signal.shape[0], outputs, target.npix):
+        raise ValueError(
+            f"residual must have the output's shape {(signal.shape[0], outputs, target.npix)}, "
+            f"not {tuple(residual.shape)}"
+        )
 
     kept = signal.dtype
     if (dtype := autocast_dtype(signal)) is not None and weight.dtype != torch.float64:
@@ -88,8 +102,8 @@ def _convolve(
                 f"the signal is {signal.dtype} on {signal.device}, but the {name} is {other.dtype} "
                 f"on {other.device}: convert one of them with .to()"
             )
-    keys = source.key, target.key
-    return shaped_like(x, run(Conv, signal, weight, bias, residual, stencil, *keys, adjoint, relu))
+    keys = stencil.key, source.key, target.key
+    return run(Conv, signal, weight, bias, residual, *keys, adjoint, relu, groups)
 
 
 def sphere_conv2d(
@@ -99,23 +113,67 @@ def sphere_conv2d(
     stride: Size = 1,
     grid: Grid | None = None,
     *,
+    dilation: Size = 1,
+    groups: int = 1,
+    corners: str = "zero",
     residual: Tensor | None = None,
     relu: bool = False,
 ) -> Tensor:
-    """Convolves each pixel with its neighbours; one that is missing contributes nothing.
+    """torch's conv2d, unpadded, on each face with its halo from `sphere_pad`.
 
     Args:
         x: (batch, in_channels, pixels) on `grid`, by default the whole sphere in NESTED order.
-        weight: (out_channels, in_channels, k, k). For k = 3, `weight[o, i, 1 + dy, 1 + dx]`
-            multiplies the neighbour at (x + dx, y + dy) in the pixel's face.
-        stride: 2 keeps the outputs at even (x, y), which lie on `grid.coarser()`.
+        weight: (out_channels, in_channels / groups, k, k). For k = 3, `weight[o, i, 1 + dy,
+            1 + dx]` multiplies the neighbour at (x + dx, y + dy) in the pixel's face.
+        stride: 2 keeps the outputs at even (x, y), which lie on `grid.coarser()`. A larger power
+            of two must equal k.
+        corners: what a window reads where only three faces meet: "zero" or NVIDIA's "fill".
         residual: added to the output, in the same kernel.
         relu: rectifies the output, after the bias and the residual.
     """
-    stencil = stencil_name(_kernel_size(weight), stride)
-    source = grid_of(batched(x), grid)
-    target = source.coarser() if stencil.endswith("down") else source
-    return _convolve(x, weight, bias, residual, stencil, source, target, relu=relu)
+    stencil, halvings = stencil_of(_kernel_size(weight), stride, dilation, corners)
+    signal = batched(x)
+    source = grid_of(signal, grid)
+    for _ in range(halvings):
+        signal, weight = sphere_pixel_unshuffle(signal, source), pixel_unshuffle(weight, 2)
+        source = source.coarser()
+    target = source if stencil.stride == 1 else source.coarser()
+    residual = None if residual is None else batched(residual)
+    out = _convolve(signal, weight, bias, residual, stencil, source, target, groups, relu=relu)
+    return shaped_like(x, out)
+
+
+def face_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    *,
+    dilation: Size = 1,
+    groups: int = 1,
+    corners: str = "fill",
+) -> Tensor:
+    """NVIDIA's HEALPix padding and then torch's conv2d, without the padded copy.
+
+    `x` is (12 batch, channels, n, n) or (batch, 12, channels, n, n), with row n - 1 - x and column
+    n - 1 - y. Channels-last faces are read in place, and the result is channels-last.
+    """
+    stencil, halvings = stencil_of(_kernel_size(weight), stride, dilation, corners, mirrored=True)
+    require_tensor(x)
+    faces = x.flatten(0, 1) if x.dim() == 5 and x.shape[1] == 12 else x
+    if faces.dim() != 4 or faces.shape[0] % 12 or faces.shape[2] != faces.shape[3]:
+        raise ValueError(
+            "faces are (12 * batch, channels, n, n) or (batch, 12, channels, n, n), "
+            f"not {tuple(x.shape)}"
+        )
+    require_floating(faces)
+    source = Grid(faces.shape[2], "pad_xy")
+    for _ in range(halvings):
+        source = source.coarser()
+        faces, weight = pixel_unshuffle(faces, 2), pixel_unshuffle(weight, 2)
+    target = source if stencil.stride == 1 else source.coarser()
+    out = _convolve(faces, weight, bias, None, stencil, source, target, groups)
+    return out if x.dim() == 4 else out.unflatten(0, x.shape[:2])
 
 
 def sphere_conv_transpose2d(
@@ -124,28 +182,38 @@ def sphere_conv_transpose2d(
     bias: Tensor | None = None,
     stride: Size = 2,
     grid: Grid | None = None,
+    *,
+    dilation: Size = 1,
+    groups: int = 1,
+    corners: str = "zero",
 ) -> Tensor:
-    """The adjoint of `sphere_conv2d`. `weight` is (in_channels, out_channels, k, k), and `grid` is
-    the result's."""
-    stencil = stencil_name(_kernel_size(weight), stride)
-    if stencil.endswith("down"):
-        target, source = upsampling_grids(batched(x), grid)
-    else:
-        target = source = grid_of(batched(x), grid)
-    return _convolve(x, weight, bias, None, stencil, source, target, adjoint=True)
+    """The adjoint of `sphere_conv2d`. `weight` is (in_channels, out_channels / groups, k, k), and
+    `grid` is the result's."""
+    stencil, halvings = stencil_of(_kernel_size(weight), stride, dilation, corners)
+    signal = batched(x)
+    grids = upsampling_grids(signal, grid, halvings + stencil.stride - 1)
+    for _ in range(halvings):
+        weight = pixel_unshuffle(weight, 2)
+        bias = None if bias is None else bias.repeat_interleave(4)
+    source = grids[stencil.stride - 1]
+    out = _convolve(signal, weight, bias, None, stencil, source, grids[0], groups, adjoint=True)
+    for finer in grids[2:]:
+        out = sphere_pixel_shuffle(out, finer)
+    return shaped_like(x, out)
 
 
 def sphere_subpixel_conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, grid: Grid | None = None
 ) -> Tensor:
     """`sphere_conv2d` and then `sphere_pixel_shuffle` onto `grid`, fused where that pays."""
-    stencil = stencil_name(_kernel_size(weight), 1)
-    coarse, fine = upsampling_grids(batched(x), grid)
+    size, signal = square("kernel_size", _kernel_size(weight)), batched(x)
+    coarse, fine = upsampling_grids(signal, grid)
     # The one kernel needs a copy of the weight in another order, which on a CPU can cost more than
     # shuffling the output. The batch does not count, since an exported program leaves it open.
     heavy = x.is_cpu and weight.numel() > max(coarse.npix * weight.shape[0], 2**15)
-    if bias is not None or weight.shape[0] % 4 or heavy:
+    if bias is not None or weight.shape[0] % 4 or heavy or size > 3:
         shuffled_onto = fine if fine.coarser() == coarse else coarse
         return sphere_pixel_shuffle(sphere_conv2d(x, weight, bias, 1, coarse), shuffled_onto)
     by_child = weight.unflatten(0, (-1, 4)).transpose(1, 2).flatten(3)
-    return _convolve(x, by_child, None, None, f"{stencil} up", coarse, fine)
+    stencil = Stencil(size, shuffled=True)
+    return shaped_like(x, _convolve(signal, by_child, None, None, stencil, coarse, fine))

@@ -12,21 +12,30 @@ def require_tensor(x: object) -> None:
         raise TypeError(f"expected a torch.Tensor, not {type(x).__name__}: use torch.as_tensor")
 
 
-def batched(x: Tensor) -> Tensor:
-    """`x` as (batch, channels, pixels), checked."""
-    require_tensor(x)
-    if x.dim() not in (2, 3):
-        raise ValueError(
-            f"a spherical signal is (batch, channels, pixels) or (channels, pixels), "
-            f"not {tuple(x.shape)}"
-        )
+def require_floating(x: Tensor) -> None:
     if x.dtype not in FLOATING:
         raise TypeError(f"a signal must be floating point, not {x.dtype}: convert it with .float()")
+
+
+def batched(x: Tensor) -> Tensor:
+    """`x` as (batch, channels, pixels), checked. Each time step becomes a sample."""
+    require_tensor(x)
+    if x.dim() not in (2, 3, 4):
+        raise ValueError(
+            "a spherical signal is (batch, channels, pixels), (batch, channels, time, pixels) or "
+            f"(channels, pixels), not {tuple(x.shape)}"
+        )
+    require_floating(x)
+    if x.dim() == 4:
+        return x.permute(0, 2, 3, 1).flatten(0, 1).mT
     return x if x.dim() == 3 else x[None]
 
 
 def shaped_like(x: Tensor, out: Tensor) -> Tensor:
-    """Drops the batch dimension of `out` if `x` had none."""
+    """Undoes `batched(x)` on a result."""
+    if x.dim() == 4:
+        steps = out.movedim(1, -1)
+        return steps.view(x.shape[0], x.shape[2], *steps.shape[1:]).movedim(-1, 1)
     return out if x.dim() == 3 else out[0]
 
 
@@ -44,12 +53,18 @@ def grid_of(x: Tensor, grid: Grid | None) -> Grid:
     return grid
 
 
-def upsampling_grids(x: Tensor, grid: Grid | None) -> tuple[Grid, Grid]:
-    """The grids of `x` and of the result. `grid` is the result's, or else that of `x`."""
-    if isinstance(grid, Grid) and grid.nside % 2 == 0 and grid.coarser().npix == x.shape[-1]:
-        return grid.coarser(), grid
-    coarse = grid_of(x, grid)
-    return coarse, coarse.finer()
+def upsampling_grids(x: Tensor, grid: Grid | None, doublings: int = 1) -> list[Grid]:
+    """The grids from that of `x` to the result's. `grid` is the result's, or else that of `x`."""
+    if isinstance(grid, Grid) and grid.nside % 2**doublings == 0:
+        grids = [grid]
+        for _ in range(doublings):
+            grids.insert(0, grids[0].coarser())
+        if grids[0].npix == x.shape[-1]:
+            return grids
+    grids = [grid_of(x, grid)]
+    for _ in range(doublings):
+        grids.append(grids[-1].finer())
+    return grids
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-ORDERS = ("nested", "ring", "xy")
+ORDERS = ("nested", "ring", "xy", "pad_xy")
 # (dx, dy) of the neighbours, in the order of healpy.get_all_neighbours.
 NEIGHBOUR_STEPS = ((-1, 0), (-1, 1), (0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1))
 # `adjacent_faces` for faces 0, 4 and 8. Each of the others lies a quarter turn east of the last.
@@ -37,6 +37,8 @@ def _nested_offsets(nside: int) -> Tensor:
 def pixel_numbers(nside: int, order: str, face: Tensor, x: Tensor, y: Tensor) -> Tensor:
     if order == "xy":
         return (face * nside + y) * nside + x
+    if order == "pad_xy":
+        return (face * nside + (nside - 1 - x)) * nside + (nside - 1 - y)
     if order == "nested":
         offsets = _nested_offsets(nside).to(x.device)
         return (face * nside**2 + 2 * offsets[y]) + offsets[x]
@@ -51,6 +53,9 @@ def pixel_places(nside: int, order: str, numbers: Tensor) -> Places:
         line = numbers // nside
         face = line // nside
         return face, numbers - line * nside, line - face * nside
+    if order == "pad_xy":
+        face, column, row = pixel_places(nside, "xy", numbers)
+        return face, nside - 1 - row, nside - 1 - column
     import healpy
 
     x, y, face = (

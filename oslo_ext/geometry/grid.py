@@ -22,7 +22,8 @@ class Grid:
 
     Args:
         nside: pixels along the side of each of the twelve faces.
-        order: "nested" (nside a power of two), "ring", or "xy" (row by row in each face).
+        order: "nested" (nside a power of two), "ring", "xy" (row by row in each face), or
+            "pad_xy" (NVIDIA's faces: row nside - 1 - x, column nside - 1 - y).
         pixels: the numbers of the pixels that the data has, in the data's order. None is all.
     """
 

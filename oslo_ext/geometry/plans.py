@@ -8,33 +8,86 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .faces import Places, locate
+from .faces import Places
 from .grid import Grid
+from .halo import halo_cells
 from .stencils import Stencil
+from .terms import Terms
+from .tiles import LINE, PIXEL, TILE, TILE_HEIGHT, TILE_WIDTH, Block
 
-TILE_WIDTH, TILE_HEIGHT = 8, 32
-MAX_PLANE_PAIRS = 32
+MAX_PLANE_PAIRS, MAX_TAPS = 32, 127
 _TILES_AT_ONCE = {"cpu": 512, "cuda": 65536}  # bounds the int64 temporaries
+_PLANE_COST = 2  # gathering a source plane takes a GPU about as long as this many taps
+_CPU_PATCH = 4  # the CPU's kernels skip the empty squares of this size in a tile
 
 
 class Pass(NamedTuple):
     sources: Tensor  # int32 (tiles, source planes, TILE_HEIGHT + 2, TILE_WIDTH + 2)
     targets: Tensor  # int32 (tiles, target planes, TILE_HEIGHT, TILE_WIDTH)
-    taps: np.ndarray  # int8 (target planes, source planes, 3, 3)
+    taps: np.ndarray  # (target planes, source planes, 3, 3)
+    means: Tensor | None = None  # int32 (count, 2)
 
 
-def forward_plan(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> list[Pass]:
-    if stencil.is_local:
-        return [_local_pass(stencil, source, target, device)]
-    return [_tiled_pass(stencil, source, target, device, across_turns=True)]
+class _Means:
+    """Numbers the means of two rows that a pass reads, after the rows of its source."""
+
+    def __init__(self, source: Grid) -> None:
+        self._first = source.npix
+        self._numbers: dict[tuple[int, int], int] = {}
+
+    def rows(self, first: Tensor, second: Tensor) -> Tensor:
+        mixed = first != second
+        pairs = zip(first[mixed].tolist(), second[mixed].tolist(), strict=True)
+        numbers = [self._numbers.setdefault(pair, len(self._numbers)) for pair in pairs]
+        return first.masked_scatter(mixed, self._first + first.new_tensor(numbers))
+
+    def table(self, device: torch.device) -> Tensor | None:
+        if not self._numbers:
+            return None
+        return torch.tensor(list(self._numbers), dtype=torch.int32, device=device)
 
 
-def adjoint_plan(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> list[Pass]:
-    """The passes that carry a signal on `target` back to `source`."""
-    if stencil.is_local:
-        return [_local_pass(stencil.reversed(), target, source, device)]
-    inner = _tiled_pass(stencil.reversed(), target, source, device, across_turns=False)
-    return [inner, *_seam_passes(stencil, source, target, device)]
+def bands(stencil: Stencil) -> list[slice]:
+    """Splits the rows of a weight so that a pass can hold each part. Most windows need no split."""
+
+    def fits(band: slice) -> bool:
+        terms = Terms.of(stencil, band)
+        pairs = (way.planes(*TILE.reach).taps.size // 9 for way in (terms, terms.reversed()))
+        return len(terms.terms) <= MAX_TAPS and max(pairs) <= MAX_PLANE_PAIRS
+
+    rows = stencil.window[0]
+    for height in (rows, 6, 3, 1):
+        parts = [slice(top, top + height) for top in range(0, rows, height)]
+        if all(map(fits, parts)):
+            return parts
+    raise ValueError(f"kernel_size={stencil.size} is too large: chain smaller layers")
+
+
+def conv_passes(
+    stencil: Stencil,
+    band: slice,
+    source: Grid,
+    target: Grid,
+    adjoint: bool,
+    device: torch.device,
+    whole_tiles: bool,
+) -> list[Pass]:
+    """The passes that carry a signal from `source` to `target`, or with `adjoint` back.
+
+    `whole_tiles` is for kernels that compute a tile's empty cells too, as a GPU's do.
+    """
+    forward = Terms.of(stencil, band)
+    terms, read, written = (
+        (forward.reversed(), target, source) if adjoint else (forward, source, target)
+    )
+    if terms.is_local:
+        return [_local_pass(terms, read, written, device)]
+    coarse = read if terms.source_scale == 1 else written
+    block, origins = _choose_block(terms, coarse, device, whole_tiles)
+    first = _tiled_pass(terms, stencil.corners, read, written, block, origins, adjoint)
+    if not adjoint:
+        return [first]
+    return [first, *_seam_passes(forward, stencil, source, target, device)]
 
 
 def children_table(coarse: Grid, fine: Grid, device: torch.device) -> Tensor:
@@ -52,7 +105,10 @@ def children_table(coarse: Grid, fine: Grid, device: torch.device) -> Tensor:
 def parents_in_line(children: Tensor, fine: Grid) -> int:
     """`line` of csrc/common/hierarchy.h for a `children_table`, or 0 if it has no such pattern."""
     if fine.is_whole:
-        return {"nested": 1, "xy": fine.nside // 2, "ring": 0}[fine.order]
+        return {
+            "nested": 1,
+            "xy": fine.nside // 2,
+        }.get(fine.order, 0)
     line = int(children[0, 2]) // 2
     if line < 1 or len(children) % line or 4 * len(children) != fine.npix:
         return 0
@@ -80,134 +136,159 @@ def _table_for(
     return table
 
 
-def _tile_origins(grid: Grid, device: torch.device) -> Places:
-    across, down = -(-grid.nside // TILE_WIDTH), -(-grid.nside // TILE_HEIGHT)
-    if grid.is_whole:
-        tiles = torch.arange(12 * down * across, device=device)
-    else:
-        face, x, y = grid.places()
-        tiles = (face * down + y // TILE_HEIGHT) * across + x // TILE_WIDTH
-        tiles = tiles.unique_consecutive().unique().to(device)
-    face, x, y = tiles // (down * across), tiles % across, tiles // across % down
-    return face, x * TILE_WIDTH, y * TILE_HEIGHT
-
-
-def _rows_beyond(grid: Grid, face: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """`grid.rows` for coordinates that may leave the face, and whether the frame turns."""
-    (face, x, y), turned = locate(grid.nside, face, x, y)
-    return grid.rows(face.clamp(min=0), x, y).where(face >= 0, -1), turned
-
-
-def _window_rows(
-    grid: Grid, scale: int, child: int, origins: Places, halo: int, across_turns: bool
-) -> Tensor:
-    """The rows of one child of each pixel in these tiles and `halo` cells around them."""
-    face, x, y = (part[:, None, None] for part in origins)
-    x = x + torch.arange(-halo, TILE_WIDTH + halo, device=x.device)
-    y = y + torch.arange(-halo, TILE_HEIGHT + halo, device=x.device)[:, None]
-    x, y, last = x * scale + child % 2, y * scale + child // 2, grid.nside - 1
-    rows = grid.rows(face, x.clamp(0, last), y.clamp(0, last)).int()
-
-    off_x, off_y = (x < 0) | (x > last), (y < 0) | (y > last)
-    (edge,) = (off_x.any(2) | off_y.any(1))[:, 0].nonzero(as_tuple=True)
-    tile, row, column = (off_x[edge] | off_y[edge]).nonzero(as_tuple=True)
-    tile = edge[tile]
-    x, y = x[tile, 0, column], y[tile, row, 0]
-    beyond, turned = _rows_beyond(grid, face[tile, 0, 0], x, y)
-    wanted = (torch.maximum(x, y) <= last + halo * scale) & (~turned | across_turns)
-    rows[tile, row, column] = beyond.where(wanted, -1).int()
-    return rows
-
-
-def _taps(stencil: Stencil) -> np.ndarray:
-    sources = 1 + max(term.source for term in stencil.terms)
-    taps = np.full((stencil.target_scale**2, sources, 3, 3), -1, np.int8)
-    for term in stencil.terms:
-        taps[term.target, term.source, 1 + term.dy, 1 + term.dx] = term.tap
-    return taps
+def _choose_block(
+    terms: Terms, grid: Grid, device: torch.device, whole_tiles: bool
+) -> tuple[Block, Places]:
+    """The block that should be quickest, and the origins of those that cover `grid`."""
+    planes = {block: len(terms.planes(*block.reach).centres) for block in (TILE, LINE, PIXEL)}
+    usable = [TILE]
+    if terms.target_scale == 1:
+        usable += [block for block in (LINE, PIXEL) if planes[block] <= MAX_PLANE_PAIRS]
+    if not whole_tiles:
+        block = PIXEL if PIXEL in usable and grid.nside < _CPU_PATCH * terms.step else TILE
+        return block, block.origins(grid, terms.step, device)
+    least, fewest_tiles = float("inf"), -(-grid.npix // PIXEL.per_tile)
+    for block in usable:
+        per_tile = len(terms.terms) + _PLANE_COST * planes[block]
+        if fewest_tiles * per_tile < least:
+            origins = block.origins(grid, terms.step, device)
+            if (cost := -(-len(origins[0]) // block.per_tile) * per_tile) < least:
+                least, best = cost, (block, origins)
+    return best
 
 
 def _listed_pass(sources: Tensor, targets: Tensor, taps: np.ndarray) -> Pass:
     """From two int32 (planes, count) lists of rows, for taps at the window's centre alone."""
 
     def tiles(rows: Tensor) -> Tensor:
-        rows = pad(rows, (0, -rows.shape[1] % (TILE_HEIGHT * TILE_WIDTH)), value=-1)
-        return rows.unflatten(1, (-1, TILE_HEIGHT, TILE_WIDTH)).swapaxes(0, 1).contiguous()
+        return torch.stack([PIXEL.tiled(plane[:, None, None]) for plane in rows], 1)
 
     return Pass(pad(tiles(sources), (1, 1, 1, 1), value=-1), tiles(targets), taps)
 
 
-def _local_pass(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> Pass:
+def _local_pass(terms: Terms, source: Grid, target: Grid, device: torch.device) -> Pass:
     """With no neighbours to read, tiles can follow the order of memory."""
-    coarse, taps = source if stencil.source_scale == 1 else target, _taps(stencil)
+    coarse = source if terms.source_scale == 1 else target
+    centres, taps = terms.planes(*PIXEL.reach)
 
     def rows(grid: Grid, scale: int) -> Tensor:
         if scale == 2:
             return children_table(coarse, grid, device).T
         return torch.arange(grid.npix, dtype=torch.int32, device=device)[None]
 
-    sources = rows(source, stencil.source_scale)[: taps.shape[1]]
-    return _listed_pass(sources, rows(target, stencil.target_scale), taps)
+    sources = rows(source, terms.source_scale)[[dx + 2 * dy for dx, dy in centres]]
+    return _listed_pass(sources, rows(target, terms.target_scale), taps)
 
 
 def _tiled_pass(
-    stencil: Stencil, source: Grid, target: Grid, device: torch.device, across_turns: bool
+    terms: Terms,
+    corners: str,
+    source: Grid,
+    target: Grid,
+    block: Block,
+    origins: Places,
+    adjoint: bool,
 ) -> Pass:
-    taps = _taps(stencil)
-    # Cells that no tap reads are left out, which spares kernels their loads.
-    unread = torch.ones(taps.shape[1], TILE_HEIGHT + 2, TILE_WIDTH + 2, dtype=torch.bool)
-    for term in stencil.terms:
-        top, left = 1 + term.dy, 1 + term.dx
-        unread[term.source, top : top + TILE_HEIGHT, left : left + TILE_WIDTH] = False
+    centres, taps = terms.planes(*block.reach)
+    device, means, step = origins[0].device, _Means(source), terms.step
 
-    origins = _tile_origins(source if stencil.source_scale == 1 else target, device)
-    count, step = len(origins[0]), _TILES_AT_ONCE[device.type]
-    sources = torch.empty(count, *unread.shape, dtype=torch.int32, device=device)
+    def table(
+        grid: Grid, scale: int, offset: tuple[int, int], some: Places, reach: tuple[int, int]
+    ) -> Tensor:
+        """The rows at `offset` from each pixel of these blocks, and from `reach` cells around."""
+        face, x, y = (part[:, None, None] for part in some)
+        x = x + step * torch.arange(-reach[0], block.width + reach[0], device=device)
+        y = y + step * torch.arange(-reach[1], block.height + reach[1], device=device)[:, None]
+        x, y, last = x * scale + offset[0], y * scale + offset[1], grid.nside - 1
+        rows = grid.rows(face, x.clamp(0, last), y.clamp(0, last)).int()
+
+        off_x, off_y = (x < 0) | (x > last), (y < 0) | (y > last)
+        (edge,) = (off_x.any(2) | off_y.any(1))[:, 0].nonzero(as_tuple=True)
+        index, row, column = (off_x[edge] | off_y[edge]).nonzero(as_tuple=True)
+        index = edge[index]
+        x, y = x[index, 0, column], y[index, row, 0]
+        # Where a block overhangs its face, some cells would only reach outputs that do not exist.
+        end_x, end_y = (grid.nside + scale * step * far for far in reach)
+        unwanted = (x - offset[0] >= end_x) | (y - offset[1] >= end_y)
+        *pair, one_way = halo_cells(grid, corners, face[index, 0, 0], x, y)
+        if adjoint:
+            unwanted |= one_way
+        rows[index, row, column] = means.rows(*(r.masked_fill(unwanted, -1) for r in pair)).int()
+        return block.tiled(rows)
+
+    count, at_once = -(-len(origins[0]) // block.per_tile), _TILES_AT_ONCE[device.type]
+    shape = count, len(centres), TILE_HEIGHT + 2, TILE_WIDTH + 2
+    sources = torch.empty(shape, dtype=torch.int32, device=device)
     targets = sources.new_empty(count, len(taps), TILE_HEIGHT, TILE_WIDTH)
-    same_tiles = source == target and source.nside % TILE_HEIGHT == 0  # none overhangs its face
-    for start in range(0, count, step):
-        some = slice(start, start + step)
-        tiles = (origins[0][some], origins[1][some], origins[2][some])
-        for child in range(sources.shape[1]):
-            rows = _window_rows(source, stencil.source_scale, child, tiles, 1, across_turns)
-            sources[some, child] = rows
-        if same_tiles:
-            targets[some] = sources[some, :, 1:-1, 1:-1]
+    left, top = (1 - far for far in block.reach)
+    written = sources[:, :, top : TILE_HEIGHT + 2 - top, left : TILE_WIDTH + 2 - left]
+    overhangs = source.nside % (step * TILE_HEIGHT) > 0
+    same_cells = source == target and centres == [(0, 0)] and not overhangs
+    for start in range(0, count, at_once):
+        tiles = slice(start, start + at_once)
+        face, x, y = (
+            part[start * block.per_tile :][: at_once * block.per_tile] for part in origins
+        )
+        some = face, x, y
+        for plane, centre in enumerate(centres):
+            written[tiles, plane] = table(source, terms.source_scale, centre, some, block.reach)
+        if same_cells:
+            targets[tiles] = sources[tiles, :, 1:-1, 1:-1]
             continue
-        for child in range(targets.shape[1]):
-            targets[some, child] = _window_rows(
-                target, stencil.target_scale, child, tiles, 0, False
-            )
+        for child in range(len(taps)):
+            offset = child % 2, child // 2
+            targets[tiles, child] = table(target, terms.target_scale, offset, some, (0, 0))
+
+    # Cells that no tap reads are left out, which spares kernels their loads.
+    unread = torch.ones(shape[1:], dtype=torch.bool)
+    for plane, row, column in np.argwhere((taps >= 0).any(0)):
+        unread[plane, row : row + TILE_HEIGHT, column : column + TILE_WIDTH] = False
     if unread.any():
         sources.masked_fill_(unread.to(device), -1)
-    return Pass(sources, targets, taps)
+    return Pass(sources, targets, taps, means.table(device))
 
 
-def _turned_reads(stencil: Stencil, source: Grid, target: Grid) -> np.ndarray:
-    """(source row, tap, target row) of each read across a polar seam, sorted."""
-    nside = source.nside // stencil.source_scale
-    along, ends = torch.arange(nside), torch.tensor([0, nside - 1])[:, None]
+def _one_way_reads(
+    terms: Terms, stencil: Stencil, source: Grid, target: Grid, halves: _Means
+) -> np.ndarray:
+    """(source row, tap, target row) of each read of a `one_way` cell, sorted. Where the cell is a
+    mean, the target row is one of `halves`."""
+    scale, nside = terms.source_scale, source.nside // terms.source_scale
+    along = torch.arange(nside)
+    ends = along[torch.minimum(along, nside - 1 - along) * scale < stencil.halo, None]
     border = torch.cat([ends * nside + along, along * nside + ends]).unique()
-    face, x, y = torch.arange(12)[:, None, None], border % nside, border // nside
-    to, of, dx, dy, tap = torch.tensor(stencil.terms).T[:, :, None]
-    scale = stencil.target_scale
-    written = target.rows(face, x * scale + to % 2, y * scale + to // 2).long()
-    scale = stencil.source_scale
-    read, turned = _rows_beyond(source, face, (x + dx) * scale + of % 2, (y + dy) * scale + of // 2)
-    kept = turned & (read >= 0) & (written >= 0)
-    reads = torch.stack([read[kept].long(), tap.expand_as(kept)[kept], written[kept]]).numpy()
-    return reads[:, np.lexsort(reads[::-1])]
+    places = torch.broadcast_tensors(torch.arange(12)[:, None], border % nside, border // nside)
+    there = (source if scale == 1 else target).rows(*places) >= 0
+    face, x, y = (part[there] for part in places)
+    reads = []
+    for child, dx, dy, tap in terms.terms:
+        at_x, at_y = scale * x + dx, scale * y + dy
+        off = (torch.minimum(at_x, at_y) < 0) | (torch.maximum(at_x, at_y) >= source.nside)
+        first, second, one_way = halo_cells(
+            source, stencil.corners, face[off], at_x[off], at_y[off]
+        )
+        to_x, to_y = (terms.target_scale * part[off] for part in (x, y))
+        written = target.rows(face[off], to_x + child % 2, to_y + child // 2).long()
+        mean, one_way = first != second, one_way & (written >= 0)
+        written = halves.rows(written, written.masked_fill(mean & one_way, -1))
+        for read, kept in (first, one_way), (second, one_way & mean):
+            reads.append(torch.stack([read, read * 0 + tap, written])[:, kept & (read >= 0)])
+    listed = torch.cat(reads, 1).numpy()
+    return listed[:, np.lexsort(listed[::-1])]
 
 
-def _seam_passes(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> list[Pass]:
+def _seam_passes(
+    terms: Terms, stencil: Stencil, source: Grid, target: Grid, device: torch.device
+) -> list[Pass]:
     """Each plane holds one tap, at the window's centre. A pixel that several others read through
     the same tap takes one plane for each of them, so that nothing needs atomics."""
-    read, tap, written = _turned_reads(stencil, source, target)
+    halves, count = _Means(target), len(terms.terms)
+    read, tap, written = _one_way_reads(terms, stencil, source, target, halves)
     if len(read) == 0:
         return []
-    pair = read * len(stencil.terms) + tap
+    pair = read * count + tap
     repeat = np.arange(len(pair)) - np.searchsorted(pair, pair)
-    planes, plane = np.unique(repeat * len(stencil.terms) + tap, return_inverse=True)
+    planes, plane = np.unique(repeat * count + tap, return_inverse=True)
     rows, slot = np.unique(read, return_inverse=True)
     table = np.full((1 + len(planes), len(rows)), -1, np.int32)
     table[0], table[1 + plane, slot] = rows, written
@@ -218,8 +299,9 @@ def _seam_passes(stencil: Stencil, source: Grid, target: Grid, device: torch.dev
         part = table[[0, *range(1 + start, 1 + start + len(some))]]
         part = part[:, (part[1:] >= 0).any(0)]
         part = part[:, np.lexsort(part[1:] >= 0)]  # like pixels together: kernels skip empty runs
-        taps = np.full((1, len(some), 3, 3), -1, np.int8)
-        taps[0, :, 1, 1] = some % len(stencil.terms)
+        taps = np.full((1, len(some), 3, 3), -1)
+        taps[0, :, 1, 1] = some % count
         listed = torch.from_numpy(part).to(device)
-        passes.append(_listed_pass(listed[1:], listed[:1], taps))
+        means = halves.table(device) if part[1:].max() >= target.npix else None
+        passes.append(_listed_pass(listed[1:], listed[:1], taps)._replace(means=means))
     return passes

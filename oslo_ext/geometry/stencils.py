@@ -1,61 +1,72 @@
-"""What each kind of convolution reads, stated on the coarser of its two grids."""
+"""What a window reads. It is torch's planar window, unpadded, on each face with its halo."""
 
+from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+
+from .halo import require_corner_rule
 
 
-class Term(NamedTuple):
-    """Tap `tap` carries child `source` of the pixel at (dx, dy) to child `target` of the pixel at
-    (0, 0). On a grid that is not the finer one, child 0 is the pixel itself."""
+@dataclass(frozen=True)
+class Stencil:
+    """A square window. Its taps are numbered as in a flattened weight.
 
-    target: int
-    source: int
-    dx: int
-    dy: int
-    tap: int
+    Attributes:
+        stride: 2 leads to the grid of half the nside.
+        corners: what the halo holds where only three faces meet: "zero" or "fill".
+        mirrored: the window's rows run along -x and its columns along -y, as in "pad_xy" order.
+        shuffled: it leads to the grid of twice the nside. Each child has a window of its own,
+            whose taps follow those of the child before.
+    """
 
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    corners: str = "zero"
+    mirrored: bool = False
+    shuffled: bool = False
 
-class Stencil(NamedTuple):
-    terms: tuple[Term, ...]
-    window: tuple[int, int]  # the shape in which a weight holds the taps
-    source_scale: int = 1  # 2 where that grid is the finer one
-    target_scale: int = 1
+    def __post_init__(self) -> None:
+        require_corner_rule(self.corners)
+        if self.size < 1 or self.dilation < 1:
+            raise ValueError(
+                f"kernel_size={self.size} and dilation={self.dilation} must both be positive"
+            )
+        if self.stride not in (1, 2):
+            raise ValueError(
+                f"stride={self.stride} is not supported: use 1 or 2, or a power of two that equals "
+                "kernel_size. A stride counts along each axis, as in nn.Conv2d, so OSLO's stride "
+                "4, which keeps one pixel in four, is stride=2"
+            )
+        if self.size % 2 == 0 and (self.stride != 2 or self.dilation != 1):
+            raise ValueError(
+                f"kernel_size={self.size} has no centre: an even size needs stride=2 and dilation=1"
+            )
 
     @property
-    def is_local(self) -> bool:
-        """Whether it stays within a pixel and its children."""
-        return not any(term.dx or term.dy for term in self.terms)
+    def key(self) -> str:
+        """Names the stencil in the arguments of torch ops, which take no Python objects."""
+        flags = ("m" if self.mirrored else "") + ("s" if self.shuffled else "")
+        return f"{self.size}:{self.stride}:{self.dilation}:{self.corners}:{flags}"
 
-    def reversed(self) -> "Stencil":
-        """The adjoint, wherever the frame does not turn between the two pixels."""
-        terms = tuple(Term(t.source, t.target, -t.dx, -t.dy, t.tap) for t in self.terms)
-        return Stencil(terms, self.window, self.target_scale, self.source_scale)
+    @classmethod
+    def from_key(cls, key: str) -> "Stencil":
+        size, stride, dilation, corners, flags = key.split(":")
+        return cls(int(size), int(stride), int(dilation), corners, "m" in flags, "s" in flags)
 
+    @property
+    def halo(self) -> int:
+        """How far it reads beyond a face: the `padding` of torch's layer."""
+        return self.dilation * ((self.size - 1) // 2)
 
-def _convolution(size: int, stride: int) -> Stencil:
-    steps = {1: (0,), 2: (0, 1), 3: (-1, 0, 1)}[size]
-    terms = tuple(
-        Term(0, dx % stride + 2 * (dy % stride), dx // stride, dy // stride, tap)
-        for tap, (dy, dx) in enumerate(product(steps, steps))
-    )
-    return Stencil(terms, (size, size), source_scale=stride)
+    @property
+    def window(self) -> tuple[int, int]:
+        """The last two dimensions of a weight."""
+        return (4, self.size**2) if self.shuffled else (self.size, self.size)
 
-
-def _then_shuffle(stencil: Stencil) -> Stencil:
-    """Child j of the output has its own taps, which follow those of child j - 1."""
-    terms = tuple(
-        term._replace(target=child, tap=child * len(stencil.terms) + term.tap)
-        for child, term in product(range(4), stencil.terms)
-    )
-    return Stencil(terms, (4, len(stencil.terms)), target_scale=2)
-
-
-STENCILS = {
-    "1x1": _convolution(1, 1),
-    "3x3": _convolution(3, 1),
-    "1x1 down": _convolution(1, 2),
-    "2x2 down": _convolution(2, 2),
-    "3x3 down": _convolution(3, 2),
-    "1x1 up": _then_shuffle(_convolution(1, 1)),
-    "3x3 up": _then_shuffle(_convolution(3, 1)),
-}
+    @property
+    def offsets(self) -> list[tuple[int, int]]:
+        """(dx, dy) for each tap: the output at (x, y) reads (stride x + dx, stride y + dy)."""
+        steps = [self.dilation * index - self.halo for index in range(self.size)]
+        if self.mirrored:
+            return list(product([self.stride - 1 - step for step in steps], repeat=2))
+        return [(dx, dy) for dy, dx in product(steps, repeat=2)]

@@ -1,7 +1,7 @@
 """Convolution layers."""
 
 import math
-from typing import cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,17 @@ from ..functional.conv import (
     sphere_conv_transpose2d,
     sphere_subpixel_conv2d,
     square,
-    stencil_name,
+    stencil_of,
 )
 from ..geometry.grid import Grid
 from .base import SphereLayer
 
 
-class _SphereConv(SphereLayer):
+class ConvLayer(SphereLayer):
+    """nn.Conv2d's arguments, attributes and parameters."""
+
+    default_corners = "zero"
+
     def __init__(
         self,
         in_channels: int,
@@ -31,6 +35,7 @@ class _SphereConv(SphereLayer):
         bias: bool = True,
         padding_mode: str = "zeros",
         *,
+        corners: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         grid: Grid | None = None,
@@ -41,30 +46,30 @@ class _SphereConv(SphereLayer):
                 f"padding_mode={padding_mode!r} is not supported: a face is padded by its true "
                 "neighbours, and a missing one counts as zero"
             )
-        stencil_name(kernel_size, stride)
-        size, step = square("kernel_size", kernel_size), square("stride", stride)
-        margin = (size - 1) // 2
-        names = ("same", "valid") if margin == 0 else ("same",)
-        if padding not in (*names, margin, (margin, margin), [margin, margin]):
+        self.corners = self.default_corners if corners is None else corners
+        halo = stencil_of(kernel_size, stride, dilation, self.corners)[0].halo
+        names = ("same", "valid") if halo == 0 else ("same",)
+        if padding not in (*names, halo, (halo, halo), [halo, halo]):
             raise ValueError(
                 f'padding={padding!r} is not supported: the sphere has no border, so use "same" '
-                f"or {margin}"
+                f"or {halo}"
             )
-        for name, value in ("dilation", square("dilation", dilation)), ("groups", groups):
-            if value != 1:
-                raise ValueError(f"{name}={value} is not supported: only {name}=1 is")
         if min(in_channels, out_channels) < 1:
             raise ValueError("in_channels and out_channels must be positive")
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size, self.stride = (size, size), (step, step)
-        shape = (*self._weight_channels(), size, size)
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"groups={groups} must divide in_channels and out_channels")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size, self.stride = _pair("kernel_size", kernel_size), _pair("stride", stride)
+        self.padding, self.dilation = (halo, halo), _pair("dilation", dilation)
+        self.padding_mode = padding_mode
+        shape = (*self._weight_channels(), *self.kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         biases = self._bias_channels()
         self.bias = nn.Parameter(self.weight.new_empty(biases)) if bias else None
         self.reset_parameters()
 
     def _weight_channels(self) -> tuple[int, int]:
-        return self.out_channels, self.in_channels
+        return self.out_channels, self.in_channels // self.groups
 
     def _bias_channels(self) -> int:
         return self.out_channels
@@ -80,32 +85,38 @@ class _SphereConv(SphereLayer):
         parts = [
             f"{self.in_channels}, {self.out_channels}",
             f"kernel_size={self.kernel_size[0]}, stride={self.stride[0]}",
+            "" if self.dilation[0] == 1 else f"dilation={self.dilation[0]}",
+            "" if self.groups == 1 else f"groups={self.groups}",
             "bias=False" if self.bias is None else "",
+            "" if self.corners == self.default_corners else f"corners={self.corners!r}",
             super().extra_repr(),
         ]
         return ", ".join(filter(None, parts))
 
 
-class SphereConv2d(_SphereConv):
+def _pair(name: str, value: Size) -> tuple[int, int]:
+    return square(name, value), square(name, value)
+
+
+def arguments_of(conv: nn.Conv2d) -> dict[str, Any]:
+    """What `conv` was made with."""
+    names = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
+    return {name: getattr(conv, name) for name in names.split()} | {
+        "bias": conv.bias is not None,
+        "device": conv.weight.device,
+        "dtype": conv.weight.dtype,
+    }
+
+
+class SphereConv2d(ConvLayer):
     """nn.Conv2d on the sphere, with the same arguments and state dict. See `sphere_conv2d`."""
 
     @classmethod
-    def from_conv2d(cls, conv: nn.Conv2d, *, grid: Grid | None = None) -> "SphereConv2d":
+    def from_conv2d(
+        cls, conv: nn.Conv2d, *, corners: str = "zero", grid: Grid | None = None
+    ) -> Self:
         """A layer with a copy of `conv`'s parameters."""
-        layer = cls(
-            conv.in_channels,
-            conv.out_channels,
-            *cast(
-                "tuple[Size, Size, Size, Size]",
-                (conv.kernel_size, conv.stride, conv.padding, conv.dilation),
-            ),
-            conv.groups,
-            conv.bias is not None,
-            conv.padding_mode,
-            device=conv.weight.device,
-            dtype=conv.weight.dtype,
-            grid=grid,
-        )
+        layer = cls(**arguments_of(conv), corners=corners, grid=grid)
         layer.load_state_dict(conv.state_dict())
         return layer
 
@@ -117,14 +128,25 @@ class SphereConv2d(_SphereConv):
         residual: Tensor | None = None,
         relu: bool = False,
     ) -> Tensor:
-        grid = self._grid(grid)
         return sphere_conv2d(
-            x, self.weight, self.bias, self.stride, grid, residual=residual, relu=relu
+            x,
+            self.weight,
+            self.bias,
+            self.stride,
+            self._grid(grid),
+            dilation=self.dilation,
+            groups=self.groups,
+            corners=self.corners,
+            residual=residual,
+            relu=relu,
         )
 
 
-class SphereConvTranspose2d(_SphereConv):
-    """The adjoint of SphereConv2d, as nn.ConvTranspose2d is. Its grid is the result's."""
+class SphereConvTranspose2d(ConvLayer):
+    """The adjoint of SphereConv2d, as nn.ConvTranspose2d is. Its grid is the result's.
+
+    `output_padding` can only be the one that multiplies a face's side by the stride.
+    """
 
     def __init__(
         self,
@@ -133,23 +155,44 @@ class SphereConvTranspose2d(_SphereConv):
         kernel_size: Size = 3,
         stride: Size = 2,
         padding: Size | str = "same",
-        *,
+        output_padding: Size | None = None,
+        groups: int = 1,
         bias: bool = True,
+        dilation: Size = 1,
+        *,
+        corners: str = "zero",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         grid: Grid | None = None,
     ) -> None:
-        shape = in_channels, out_channels, kernel_size, stride, padding
-        super().__init__(*shape, bias=bias, device=device, dtype=dtype, grid=grid)
+        shape = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        super().__init__(*shape, corners=corners, device=device, dtype=dtype, grid=grid)
+        span = self.dilation[0] * (self.kernel_size[0] - 1) + 1
+        extra = self.stride[0] + 2 * self.padding[0] - span
+        self.output_padding = extra, extra
+        if output_padding is not None and square("output_padding", output_padding) != extra:
+            raise ValueError(
+                f"output_padding={output_padding} is not supported: a face's side must grow by "
+                f"the stride, so use {extra}"
+            )
 
     def _weight_channels(self) -> tuple[int, int]:
-        return self.in_channels, self.out_channels
+        return self.in_channels, self.out_channels // self.groups
 
     def forward(self, x: Tensor, grid: Grid | None = None) -> Tensor:
-        return sphere_conv_transpose2d(x, self.weight, self.bias, self.stride, self._grid(grid))
+        return sphere_conv_transpose2d(
+            x,
+            self.weight,
+            self.bias,
+            self.stride,
+            self._grid(grid),
+            dilation=self.dilation,
+            groups=self.groups,
+            corners=self.corners,
+        )
 
 
-class SphereSubpixelConv2d(_SphereConv):
+class SphereSubpixelConv2d(ConvLayer):
     """SphereConv2d to 4 * out_channels and SpherePixelShuffle in one. Its grid is the result's."""
 
     def __init__(

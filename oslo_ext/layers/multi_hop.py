@@ -52,5 +52,7 @@ class SphereMultiHopConv2d(SphereLayer):
             x = hop(x, self._grid(grid))
             outputs.append(x)
         if self.aggregation == "concat":
-            return torch.cat([output.mT for output in outputs], -1).mT
+            channels = min(x.dim() - 2, 1)  # torch.cat keeps the layout only along the last axis
+            rows = [output.movedim(channels, -1) for output in outputs]
+            return torch.cat(rows, -1).movedim(-1, channels)
         return reduce(torch.add if self.aggregation == "sum" else torch.maximum, outputs)

@@ -1,34 +1,71 @@
 """The convolution, its adjoint and its weight gradient.
 
 The three are each other's derivatives, so derivatives of any order exist. A weight is
-(out_channels, in_channels, *stencil.window). `source` and `target` are the keys of the grids that
-the stencil leads from and to; the adjoint runs from `target` to `source`.
+(out_channels, in_channels / groups, *stencil.window). `stencil` is the key of a Stencil. `source`
+and `target` are the keys of the grids that it leads from and to; the adjoint runs from `target` to
+`source`. Signals are all (batch, channels, pixels), or all faces: (12 batch, channels, n, n).
 """
 
-from typing import Any
+from collections.abc import Iterable
+from math import isqrt
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from ..geometry.grid import Grid, npix_of
-from ..geometry.plans import adjoint_plan, forward_plan
-from ..geometry.stencils import STENCILS
+from ..geometry.plans import bands, conv_passes
+from ..geometry.stencils import Stencil
 from . import native, tables
 from .kernel_choice import choose_conv_kernel, uses_tensor_cores
-from .layout import aligned_rows, empty_signal, pixel_major
+from .layout import aligned_rows, as_signal, empty_faces, empty_signal, pixel_major
 from .registry import Op, attach_derivative, define_op, keep_grids, run
 
 
-def _passes(stencil: str, source: str, target: str, adjoint: bool, device: torch.device) -> Any:
-    def build() -> tuple[Any, list[Tensor]]:
-        grids = Grid.from_key(source), Grid.from_key(target)
-        plan = (adjoint_plan if adjoint else forward_plan)(STENCILS[stencil], *grids, device)
-        rows = [grid.npix for grid in (grids[::-1] if adjoint else grids)]
-        passes = [(to_dlpack(s), to_dlpack(t), taps.tobytes(), *rows, None) for s, t, taps in plan]
-        return passes, [table for one in plan for table in (one.sources, one.targets)]
+class _Band(NamedTuple):
+    """The plan for some rows of a weight."""
+
+    rows: slice | None  # None is all
+    plan: Any  # csrc/common/conv.h's ConvPlan
+    passes: int
+    borrowed: list[Tensor]
+
+
+def _plan(
+    stencil: str, source: str, target: str, adjoint: bool, device: torch.device
+) -> list[_Band]:
+    def build() -> tuple[list[_Band], list[Tensor]]:
+        window, grids = Stencil.from_key(stencil), (Grid.from_key(source), Grid.from_key(target))
+        sizes = [grid.npix for grid in (grids[::-1] if adjoint else grids)]
+        plan, parts = [], bands(window)
+        for rows in parts:
+            passes = conv_passes(
+                window, rows, *grids, adjoint, device, native.backend(device) == "cuda"
+            )
+            views = [
+                (
+                    to_dlpack(one.sources),
+                    to_dlpack(one.targets),
+                    one.taps.astype("int8").tobytes(),
+                    None if one.means is None else to_dlpack(one.means),
+                )
+                for one in passes
+            ]
+            bound = native.module.ConvPlan(views, *sizes)
+            borrowed = [table for one in passes for table in one if isinstance(table, Tensor)]
+            plan.append(_Band(rows if len(parts) > 1 else None, bound, len(passes), borrowed))
+        return plan, [table for band in plan for table in band.borrowed]
 
     return tables.cached((stencil, source, target, adjoint), device, build)
+
+
+def _each_group(groups: int, *tensors: tuple[Tensor | None, int]) -> Iterable[Any]:
+    """For each group, its part of every (tensor, dimension of channels)."""
+    return zip(
+        *([None] * groups if whole is None else whole.chunk(groups, dim) for whole, dim in tensors),
+        strict=True,
+    )
 
 
 def _conv_output(
@@ -41,8 +78,13 @@ def _conv_output(
     target: str,
     adjoint: bool,
     relu: bool,
+    groups: int,
 ) -> Tensor:
-    return empty_signal(x, weight.shape[int(adjoint)], npix_of(source if adjoint else target))
+    channels = weight.shape[1] * groups if adjoint else weight.shape[0]
+    npix = npix_of(source if adjoint else target)
+    if x.dim() == 4:
+        return empty_faces(x, channels, isqrt(npix // 12))
+    return empty_signal(x, channels, npix)
 
 
 def _conv_kernel(
@@ -55,42 +97,84 @@ def _conv_kernel(
     target: str,
     adjoint: bool,
     relu: bool,
+    groups: int,
 ) -> Tensor:
-    out = _conv_output(x, weight, bias, residual, stencil, source, target, adjoint, relu)
-    if out.numel() == 0:
-        return out
-    kernel = choose_conv_kernel(x.device, x.dtype).kernel
-    native.launch(
-        "conv",
-        aligned_rows(x) if uses_tensor_cores(kernel) else pixel_major(x),
-        weight if weight.stride(2) == weight.shape[3] * weight.stride(3) else weight.contiguous(),
-        adjoint,
-        None if bias is None else bias.contiguous(),
-        None if residual is None else pixel_major(residual),
-        out,
-        _passes(stencil, source, target, adjoint, x.device),
-        relu,
-        kernel,
-    )
-    return out
+    result = _conv_output(x, weight, bias, residual, stencil, source, target, adjoint, relu, groups)
+    if result.numel() == 0:
+        return result
+    device = x.device
+    plan = _plan(stencil, source, target, adjoint, device)
+    kernel = choose_conv_kernel(device, x.dtype).kernel
+    prepare = aligned_rows if uses_tensor_cores(kernel) else pixel_major
+    fuses_relu = relu and len(plan) == 1 and plan[0].passes == 1
+    if weight.stride(2) != weight.shape[3] * weight.stride(3):
+        weight = weight.contiguous()
+
+    def convolve(
+        x: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, out: Tensor
+    ) -> None:
+        x = prepare(x)
+        for rows, bound, _, _ in plan:
+            taps = weight if rows is None else weight[:, :, rows]
+            native.launch("conv", x, taps, adjoint, bias, added, out, bound, fuses_relu, kernel)
+            bias, added = None, out
+
+    x, out = as_signal(x), as_signal(result)
+    bias = None if bias is None else bias.contiguous()
+    added = None if residual is None else pixel_major(as_signal(residual))
+    if groups == 1:
+        convolve(x, weight, bias, added, out)
+    else:
+        parts = (pixel_major(x), 1), (weight, 0), (bias, 0), (added, 1), (out, 1)
+        for group in _each_group(groups, *parts):
+            convolve(*group)
+    return result.relu_() if relu and not fuses_relu else result
 
 
 def _weight_grad_output(
-    x: Tensor, grad_out: Tensor, stencil: str, source: str, target: str, dtype: torch.dtype
+    x: Tensor,
+    grad_out: Tensor,
+    stencil: str,
+    source: str,
+    target: str,
+    dtype: torch.dtype,
+    groups: int,
 ) -> Tensor:
-    return x.new_empty(grad_out.shape[1], x.shape[1], *STENCILS[stencil].window, dtype=dtype)
+    window = Stencil.from_key(stencil).window
+    return x.new_empty(grad_out.shape[1], x.shape[1] // groups, *window, dtype=dtype)
 
 
 def _weight_grad_kernel(
-    x: Tensor, grad_out: Tensor, stencil: str, source: str, target: str, dtype: torch.dtype
+    x: Tensor,
+    grad_out: Tensor,
+    stencil: str,
+    source: str,
+    target: str,
+    dtype: torch.dtype,
+    groups: int,
 ) -> Tensor:
-    grad = _weight_grad_output(x, grad_out, stencil, source, target, dtype)
+    grad = _weight_grad_output(x, grad_out, stencil, source, target, dtype, groups)
     if x.numel() == 0 or grad.numel() == 0:
         return grad.zero_()
-    kernel = choose_conv_kernel(x.device, x.dtype).kernel
+    device = x.device
+    plan = _plan(stencil, source, target, False, device)
+    kernel = choose_conv_kernel(device, x.dtype).kernel
     prepare = aligned_rows if uses_tensor_cores(kernel) else pixel_major
-    (only,) = _passes(stencil, source, target, False, x.device)
-    native.launch("conv_weight_grad", prepare(x), prepare(grad_out), grad, only, kernel)
+
+    def correlate(x: Tensor, grad_out: Tensor, grad: Tensor) -> None:
+        x, grad_out = prepare(x), prepare(grad_out)
+        for rows, bound, _, _ in plan:
+            taps = grad if rows is None else grad[:, :, rows]
+            native.launch("conv_weight_grad", x, grad_out, taps, bound, kernel)
+
+    x, grad_out = as_signal(x), as_signal(grad_out)
+    if groups == 1:
+        correlate(x, grad_out, grad)
+    else:
+        for group in _each_group(
+            groups, (pixel_major(x), 1), (pixel_major(grad_out), 1), (grad, 0)
+        ):
+            correlate(*group)
     return grad
 
 
@@ -112,12 +196,13 @@ class Conv(Op):
         target: str,
         adjoint: bool,
         relu: bool,
+        groups: int,
     ) -> Tensor:
-        return _conv(x, weight, bias, residual, stencil, source, target, adjoint, relu)
+        return _conv(x, weight, bias, residual, stencil, source, target, adjoint, relu, groups)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, _, _, stencil, source, target, ctx.adjoint, relu = inputs
+        x, weight, _, _, stencil, source, target, ctx.adjoint, relu, ctx.groups = inputs
         ctx.geometry = stencil, source, target
         keep_grids(ctx, source, target)
         ctx.save_for_backward(x, weight, output if relu else None)
@@ -129,35 +214,43 @@ class Conv(Op):
         if rectified is not None:
             grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
         if ctx.needs_input_grad[0]:
-            grad_x = run(Conv, grad, weight, None, None, *ctx.geometry, not ctx.adjoint, False)
+            grad_x = run(
+                Conv, grad, weight, None, None, *ctx.geometry, not ctx.adjoint, False, ctx.groups
+            )
         if ctx.needs_input_grad[1]:
             signals = (grad, x) if ctx.adjoint else (x, grad)
-            grad_weight = run(WeightGrad, *signals, *ctx.geometry, weight.dtype)
+            grad_weight = run(WeightGrad, *signals, *ctx.geometry, weight.dtype, ctx.groups)
         if ctx.needs_input_grad[2]:
-            grad_bias = grad.sum((0, 2), dtype=weight.dtype)
+            grad_bias = grad.sum((0, *range(2, grad.dim())), dtype=weight.dtype)
         grad_residual = grad if ctx.needs_input_grad[3] else None
-        return grad_x, grad_weight, grad_bias, grad_residual, None, None, None, None, None
+        return grad_x, grad_weight, grad_bias, grad_residual, *[None] * 6
 
 
 class WeightGrad(Op):
     @staticmethod
     def forward(
-        x: Tensor, grad_out: Tensor, stencil: str, source: str, target: str, dtype: torch.dtype
+        x: Tensor,
+        grad_out: Tensor,
+        stencil: str,
+        source: str,
+        target: str,
+        dtype: torch.dtype,
+        groups: int,
     ) -> Tensor:
-        return _weight_grad(x, grad_out, stencil, source, target, dtype)
+        return _weight_grad(x, grad_out, stencil, source, target, dtype, groups)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.geometry = inputs[2:5]
+        ctx.geometry, ctx.groups = inputs[2:5], inputs[6]
         keep_grids(ctx, *inputs[3:5])
         ctx.save_for_backward(*inputs[:2])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, grad_out = ctx.saved_tensors
-        for_x = run(Conv, grad_out, grad, None, None, *ctx.geometry, True, False)
-        for_grad_out = run(Conv, x, grad, None, None, *ctx.geometry, False, False)
-        return for_x, for_grad_out, None, None, None, None
+        for_x = run(Conv, grad_out, grad, None, None, *ctx.geometry, True, False, ctx.groups)
+        for_grad_out = run(Conv, x, grad, None, None, *ctx.geometry, False, False, ctx.groups)
+        return for_x, for_grad_out, *[None] * 5
 
 
 attach_derivative("conv", Conv)

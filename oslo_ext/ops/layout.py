@@ -16,6 +16,27 @@ def empty_signal(like: Tensor, channels: int, npix: int) -> Tensor:
     return like.new_empty(0).set_(memory, 0, shape, strides)
 
 
+def empty_faces(like: Tensor, channels: int, nside: int) -> Tensor:
+    """(12 batch, channels, nside, nside) in channels-last memory, which is pixel-major too."""
+    strides = channels * nside**2, 1, channels * nside, channels
+    return like.new_empty_strided((like.shape[0], channels, nside, nside), strides)
+
+
+def as_signal(x: Tensor) -> Tensor:
+    """Faces (12 batch, channels, n, n) as a signal: a view if they are channels-last."""
+    if x.dim() == 3:
+        return x
+    faces, channels, nside, _ = x.shape
+    return x.permute(0, 2, 3, 1).reshape(faces // 12, 12 * nside**2, channels).mT
+
+
+def as_faces(signal: Tensor) -> Tensor:
+    """The inverse of `as_signal`."""
+    batch, channels, npix = signal.shape
+    nside = round((npix / 12) ** 0.5)
+    return signal.mT.reshape(12 * batch, nside, nside, channels).permute(0, 3, 1, 2)
+
+
 def has_copy_kernels(x: Tensor) -> bool:
     """Whether csrc/cpu/rearrange.cpp can move `x`. Elsewhere torch's own copies do."""
     return x.is_cpu and native.cpu_backend != "cuda" and x.dtype in FLOATING and x.numel() > 0

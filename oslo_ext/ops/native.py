@@ -29,7 +29,16 @@ def _load() -> ModuleType:
 
 
 module = _load()
-_PLAIN = {type(None), bool, int, float, str, list, tuple}  # isinstance is slow to say no
+_PLAIN = {
+    type(None),
+    bool,
+    int,
+    float,
+    str,
+    list,
+    tuple,
+    module.ConvPlan,
+}  # isinstance is slow to say no
 
 
 def instruction_sets() -> list[str]:

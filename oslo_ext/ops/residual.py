@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..geometry.stencils import Stencil
 from .conv import Conv, WeightGrad
 from .registry import Op, keep_grids, run
+
+_3X3 = Stencil(3).key
 
 
 class ResidualBlocks(Op):
@@ -21,14 +24,14 @@ class ResidualBlocks(Op):
         signals = [x]
         for index, weight in enumerate(weights):
             skip = signals[-2] if index % 2 else None
-            step = signals[-1], weight, None, skip, "3x3", grid, grid, False, skip is None
+            step = signals[-1], weight, None, skip, _3X3, grid, grid, False, skip is None, 1
             signals.append(Conv.forward(*step))
         return tuple(signals[1:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         grid, x, *weights = inputs
-        ctx.geometry = "3x3", grid, grid
+        ctx.geometry = _3X3, grid, grid
         keep_grids(ctx, grid)
         ctx.set_materialize_grads(False)  # only a second derivative reaches the inner outputs
         ctx.save_for_backward(*weights, x, *output[:-1])
@@ -43,9 +46,9 @@ class ResidualBlocks(Op):
             weight = weights[index]
             if ctx.needs_input_grad[2 + index]:
                 grad_weights[index] = run(
-                    WeightGrad, inputs[index], grad, *ctx.geometry, weight.dtype
+                    WeightGrad, inputs[index], grad, *ctx.geometry, weight.dtype, 1
                 )
-            return run(Conv, grad, weight, None, added, *ctx.geometry, True, False)
+            return run(Conv, grad, weight, None, added, *ctx.geometry, True, False, 1)
 
         grad = torch.zeros_like(inputs[0]) if grads[-1] is None else grads[-1]
         for first in reversed(range(0, len(weights), 2)):

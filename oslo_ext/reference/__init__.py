@@ -2,7 +2,7 @@
 kernels, so that in float64 it can judge them."""
 
 from .bilateral import bilateral_filter, sphere_bilateral_filter
-from .conv import sphere_conv2d
+from .conv import sphere_conv2d, sphere_pad
 from .hierarchy import (
     sphere_avg_pool2d,
     sphere_max_pool2d,
@@ -20,6 +20,7 @@ __all__ = [
     "sphere_bilateral_filter",
     "sphere_conv2d",
     "sphere_max_pool2d",
+    "sphere_pad",
     "sphere_pixel_shuffle",
     "sphere_pixel_unshuffle",
     "sphere_upsample",
