@@ -6,6 +6,7 @@
 #include "common/backend.h"
 #include "common/bilateral.h"
 #include "common/conv.h"
+#include "common/depthwise.h"
 #include "common/dlpack.h"
 #include "common/hierarchy.h"
 #include "common/rearrange.h"
@@ -74,6 +75,11 @@ void require_device(const ConvPlan& plan, int cuda_device) {
   require(plan.cuda_device == cuda_device, "the plan is for another device");
 }
 
+template <class... Items>
+void require_device(const std::tuple<Items...>& items, int cuda_device) {
+  std::apply([&](const auto&... item) { (require_device(item, cuda_device), ...); }, items);
+}
+
 // Defines name(backend, threads, cuda_device, stream, allocate, *parameters).
 template <class Args, class... Parameters>
 void define_op(py::module_& module, const char* name, Args (*checked)(Parameters...)) {
@@ -114,6 +120,8 @@ PYBIND11_MODULE(_C, module) {
   define_op(module, "bilateral", &bilateral_args);
   define_op(module, "conv", &conv_args);
   define_op(module, "conv_weight_grad", &weight_grad_args);
+  define_op(module, "depthwise", &depthwise_args);
+  define_op(module, "depthwise_grad", &depthwise_grad_args);
   define_op(module, "hierarchy", &hierarchy_args);
   define_op(module, "reorder", &reorder_args);
   define_op(module, "transpose", &transpose_args);

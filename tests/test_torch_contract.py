@@ -166,6 +166,8 @@ def test_opcheck(place):
         (ops.conv, x, weight, tensor(4), tensor(2, 4, 48), same, fine, fine, False, True, 1),
         (ops.conv, small, weight, None, None, down, fine, coarse, True, False, 1),
         (ops.conv_weight_grad, x, small, down, fine, coarse, torch.float32, 2),
+        (ops.depthwise, x, tensor(4, 1, 3, 3), tensor(4), down, fine, coarse, False),
+        (ops.depthwise_grad, x, small, down, fine, coarse, torch.float32),
         (ops.hierarchy, x, None, "max", coarse, fine, False),
         (ops.hierarchy, small, None, "shuffle", coarse, fine, True),
         (ops.bilateral, tensor(1, 2, 5, 6), None, None, None, 1.0, 1.0, 1.0, True, "", True),
