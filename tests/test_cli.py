@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import healpy
 import numpy as np
 import pytest
 from PIL import Image
@@ -280,22 +279,6 @@ def test_compression_of_light_is_undone(dtype):
     brighter = compressed(1.5 * light.astype(float), typical_light(light))
     expected = [[0, -0.015, 1.5e-4, 0.45, 0.75, 3, 65504, np.inf, np.nan]]
     np.testing.assert_allclose(in_compressed_range(light, lambda _: brighter), expected, rtol=2e-3)
-
-
-def test_one_sky_as_ring_and_as_nested(run):
-    x, _, z = healpy.pix2vec(32, np.arange(12 * 32**2))
-    clean = 1e-4 * np.array([np.sin(3 * x) - 5, np.cos(4 * z)])
-    noisy = (clean + np.random.default_rng(0).normal(0, 1e-5, clean.shape)).astype(np.float32)
-    noisy[:, 6000:6040] = healpy.UNSEEN
-    Path("in").mkdir()
-    healpy.write_map("in/ring.fits", noisy, dtype=np.float32)
-    healpy.write_map("in/nest.fits.gz", healpy.reorder(noisy, r2n=True), True, np.float32)
-    run("denoise in -o out --preview")
-    ring, nested = (healpy.read_map(f"out/{name}", None) for name in ("ring.fits", "nest.fits.gz"))
-    np.testing.assert_allclose(ring, nested, rtol=0, atol=1e-9)
-    seen = noisy > -1
-    np.testing.assert_array_equal(ring > -1, seen)
-    assert rms(ring[seen], clean[seen]) < 0.6e-5
 
 
 def test_depth_keeps_type_units_and_holes(run):

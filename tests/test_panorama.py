@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from oslo_ext import Grid, SphereDRUNet, View, denoise_map, denoise_panorama, reorder
+from oslo_ext import SphereDRUNet, View, denoise_panorama, reorder
 from oslo_ext.jobs import panorama
 from oslo_ext.jobs.blocks import cut
 from oslo_ext.jobs.noise_map import for_each_pixel, resampled_noise
@@ -48,15 +48,14 @@ def test_every_back_end_gives_the_same_photo(model, device):
 
 @pytest.mark.parametrize(("gain", "offset"), [(1e-30, 0), (1e200, 0), (1, -1e9), (1, -100)])
 def test_range_and_sign_do_not_matter(model, gain, offset):
-    for job, values in (denoise_panorama, noisy(24, 48, 3)), (denoise_map, noisy(768)):
-        moved = (job(values * gain + offset, model=model) - offset) / gain
-        np.testing.assert_allclose(moved, job(values, model=model), atol=0.05)
+    image = noisy(24, 48, 3)
+    moved = (denoise_panorama(image * gain + offset, model=model) - offset) / gain
+    np.testing.assert_allclose(moved, denoise_panorama(image, model=model), atol=0.05)
 
 
 @pytest.mark.parametrize("sigma", [1e-300, 1e300])
 def test_no_sigma_overflows(model, sigma):
     assert np.isfinite(denoise_panorama(noisy(8, 16).astype(np.float32), sigma, model=model)).all()
-    assert np.isfinite(denoise_map(noisy(768), sigma, model=model)).all()
 
 
 def test_a_small_sigma_makes_a_small_change(model):
@@ -115,43 +114,6 @@ def test_blocks_share_few_grids():
     assert len(grids) == 13
 
 
-@pytest.mark.parametrize("nside", [1, 2, 16])
-@pytest.mark.parametrize("channels", [(), (3,)])
-def test_ring_and_nested_agree(model, nside, channels):
-    nested = noisy(*channels, 12 * nside**2)
-    ring = denoise_map(healpy.reorder(nested, n2r=True), 10, "ring", model=model)
-    expected = denoise_map(nested, 10, model=model)
-    assert expected.shape == nested.shape
-    assert not np.array_equal(expected, nested)
-    np.testing.assert_allclose(healpy.reorder(ring, r2n=True), expected)
-
-
-def test_a_map_is_what_the_network_makes_of_it(model):
-    values = noisy(3, 12 * 12**2)
-    centred = torch.from_numpy(values - values.mean(1, keepdims=True)).float()
-    change = (model(centred, 10.0, Grid(12, "ring")) - centred).detach().numpy()
-    np.testing.assert_allclose(denoise_map(values, 10, "ring", model=model), values + change, 5e-4)
-    halfway = denoise_map(values, 10, "ring", strength=0.5, model=model)
-    np.testing.assert_allclose(halfway, values + change / 2, 5e-4)
-
-
-def test_holes_stay_and_touch_nothing(model):
-    values = noisy(12 * 16**2).astype(np.float32)
-    holes = np.random.default_rng(1).random(len(values)) < 0.02
-    holes[:300] = True
-    results = []
-    for marker in np.nan, healpy.UNSEEN, -np.inf:
-        holed = np.where(holes, np.float32(marker), values)
-        results.append(denoise_map(holed, model=model))
-        assert np.array_equal(results[-1][holes], holed[holes], equal_nan=True)
-    results.append(denoise_map(np.ma.array(np.where(holes, 1e6, values), mask=holes), model=model))
-    assert np.array_equal(results[-1].mask, holes)
-    assert 0 < abs(results[0] - values)[~holes].max() < 100
-    for result in results[1:]:
-        assert np.array_equal(result[~holes], results[0][~holes])
-    assert np.isnan(denoise_map(np.full(48, np.nan), 1, model=model)).all()
-
-
 @pytest.mark.parametrize("sigma", [2, 30])
 def test_white_noise_is_measured_beside_texture(sigma):
     image = noisy(256, 512, 3, sigma=sigma) + np.linspace(0, 100, 512)[:, None]
@@ -179,10 +141,6 @@ def test_bad_arguments_are_named(model):
             denoise_panorama(*arguments, model=model)
     with pytest.raises(ValueError, match="not a device"):
         denoise_panorama(image, model=model, device="gpu")
-    with pytest.raises(ValueError, match="not a whole HEALPix sphere"):
-        denoise_map(np.ones(50), model=model)
-    with pytest.raises(ValueError, match="one by one"):
-        denoise_map(np.ones((48, 3)), model=model)
 
 
 def test_the_noise_map_follows_the_density_of_pixels():

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from oslo_ext import denoise_map, denoise_panorama
+from oslo_ext import denoise_panorama
 from oslo_ext.cli.scenes import panorama_scene
-from oslo_ext.functional import equirectangular_to_healpix
 from oslo_ext.metrics import ws_psnr
 from oslo_ext.training.camera import photograph
 from oslo_ext.training.draws import Draws
@@ -54,20 +53,9 @@ def test_a_clean_photo_is_not_harmed(clean):
 def test_a_constant_stays_constant(sigma):
     photo = np.full((64, 128, 3), (250, 128, 3), np.uint8)
     np.testing.assert_allclose(denoise_panorama(photo, sigma), photo, atol=1, rtol=0)
-    np.testing.assert_allclose(denoise_map(np.full(3072, -70.0), sigma), -70, atol=1, rtol=0)
 
 
 def test_neither_pole_takes_the_colour_of_the_other():
     photo = np.repeat(np.uint8([230, 20]), 64 * 256).reshape(128, 256)
     result = denoise_panorama(photo, 20).astype(int)
     assert abs(result - photo)[np.r_[:8, -8:0]].max() <= 1
-
-
-@pytest.mark.parametrize("dipole", [0, 1e4])
-def test_a_map_with_holes_is_denoised_up_to_their_edges(clean, dipole):
-    image = torch.from_numpy(clean.mean(2))[None]
-    sky = equirectangular_to_healpix(image, 64, "ring")[0].double().numpy()
-    sky += np.linspace(-dipole, dipole, len(sky)) / 20
-    rng = np.random.default_rng(0)
-    noisy = np.where(rng.random(len(sky)) < 0.01, np.nan, sky + rng.normal(0, 0.05, len(sky)))
-    assert np.nanstd(denoise_map(noisy, order="ring") - sky) < 0.05 * (1.1 if dipole else 0.6)

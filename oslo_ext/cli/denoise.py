@@ -6,14 +6,13 @@ to 16384x8192 pixels, and FITS sky maps. The output's extension chooses its form
 
 import argparse
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from ..geometry.view import View
 from .batch import Item, add_file_arguments, run_batch
-from .console import warn
-from .options import non_negative
+from .options import job_options, non_negative
+from .sky_map import SkyMap
 from .tasks import Task
 
 EXAMPLES = """\
@@ -67,11 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _job_options(args: argparse.Namespace, model: Any, device: Any) -> dict[str, Any]:
-    progress = not args.quiet and sys.stderr.isatty()
-    return {"strength": args.strength, "model": model, "device": device, "progress": progress}
-
-
 class _Photo:
     def __init__(self, task: Task, args: argparse.Namespace) -> None:
         from ..files.gpano import view_of
@@ -92,7 +86,7 @@ class _Photo:
         from ..jobs.panorama import denoise_panorama
 
         sigma = None if self.args.sigma is None else self.args.sigma * self.file.white / 255
-        options = _job_options(self.args, model, device)
+        options = job_options(self.args, model, device)
 
         def job(image: Any) -> Any:
             return denoise_panorama(image, sigma, view=self.view, **options)
@@ -116,48 +110,11 @@ class _Photo:
         return write_photo(path, self.result, self.file)
 
 
-class _SkyMap:
-    def __init__(self, task: Task, args: argparse.Namespace) -> None:
-        from ..files.sky_map import check_sky_map_output, read_sky_map
-
-        check_sky_map_output(task.target)
-        self.args, self.file = args, read_sky_map(task.source, args.columns)
-        self.source = task.source
-        self.before = self.file.values(self.file.columns[0]) if task.preview else None
-
-    def denoise(self, model: Any, device: Any) -> None:
-        import numpy as np
-
-        from ..jobs.sky_map import denoise_map
-
-        sky, options = self.file, _job_options(self.args, model, device)
-        for column in sky.columns:  # each has its own units and its own noise
-            values = sky.values(column)
-            denoised = denoise_map(values, self.args.sigma, sky.order, **options)
-            if self.args.sigma is None and np.array_equal(denoised, values, equal_nan=True):
-                warn(f"{self.source}: {column} is unchanged; if it has noise, give --sigma")
-            sky.update(column, denoised)
-
-    def picture(self) -> Any:
-        from ..files.preview import compare_sky_maps
-
-        assert self.before is not None
-        return compare_sky_maps(
-            self.before, self.file.values(self.file.columns[0]), self.file.order
-        )
-
-    def write(self, path: Path) -> list[str]:
-        from ..files.sky_map import write_sky_map
-
-        write_sky_map(path, self.file)
-        return []
-
-
 def run(args: argparse.Namespace) -> int:
     from ..files.formats import SKY_MAP_SUFFIXES, SUFFIXES, is_sky_map
 
     def open_item(task: Task, args: argparse.Namespace) -> Item:
-        return _SkyMap(task, args) if is_sky_map(task.source) else _Photo(task, args)
+        return SkyMap(task, args) if is_sky_map(task.source) else _Photo(task, args)
 
     def load_model() -> Any:
         if args.weights:

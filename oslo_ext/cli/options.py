@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import sys
+from typing import Any
 
 
 def non_negative(text: str) -> float:
@@ -16,3 +18,8 @@ def non_negative(text: str) -> float:
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+
+
+def job_options(args: argparse.Namespace, model: Any, device: Any) -> dict[str, Any]:
+    progress = not args.quiet and sys.stderr.isatty()
+    return {"strength": args.strength, "model": model, "device": device, "progress": progress}
