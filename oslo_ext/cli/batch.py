@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..jobs.outcome import Outcome
 from .console import describe, quiet_libraries, report_error, say, warn
 from .options import add_run_arguments
 from .tasks import Task, check_free, plan
@@ -20,7 +21,8 @@ from .tasks import Task, check_free, plan
 class Item(Protocol):
     """A file that has been read, and found fit for its output."""
 
-    def denoise(self, model: Any, device: Any) -> None: ...
+    def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
+        """What was done to each column, or under "" to the whole. Sigma is on --sigma's scale."""
 
     def picture(self) -> Any:
         """The before-and-after picture."""
@@ -30,6 +32,7 @@ class Item(Protocol):
 
 
 Opener = Callable[[Task, argparse.Namespace], Item]
+Loader = Callable[[Any], Any]  # the model for a device
 
 
 @dataclass
@@ -107,17 +110,33 @@ def _write(task: Task, args: argparse.Namespace, item: Item) -> None:
             write_preview(task.preview, item.picture())
 
 
+def _described(part: str, outcome: Outcome) -> str:
+    sigma = f"sigma {outcome.sigma:.4g}, {outcome.source}"
+    text = f"unchanged: {outcome.unchanged}" if outcome.unchanged else sigma
+    return f"{part} {text}".strip()
+
+
+def _announce(task: Task, outcomes: dict[str, Outcome], seconds: float, quiet: bool) -> None:
+    """One line for the file. --quiet hides it, but not that work which was asked for is undone."""
+    if not quiet:
+        parts = [_described(part, outcome) for part, outcome in outcomes.items()]
+        say(f"{task.source} -> {task.target} ({'; '.join([*parts, f'{seconds:.1f} s'])})")
+        return
+    for part, outcome in outcomes.items():
+        if outcome.unchanged and (outcome.sigma, outcome.source) != (0, "given"):
+            warn(f"{task.source}: {_described(part, outcome)}")
+
+
 def _process(
-    tasks: list[Task], args: argparse.Namespace, open_item: Opener, load_model: Callable[[], Any]
+    tasks: list[Task], args: argparse.Namespace, open_item: Opener, load_model: Loader
 ) -> _Tally:
     tally = _Tally()
 
-    def finish(task: Task, item: Item, seconds: float) -> None:
+    def finish(task: Task, item: Item, outcomes: dict[str, Outcome], seconds: float) -> None:
         with tally.isolated(task):
             _write(task, args, item)
             tally.written += 1
-            if not args.quiet:
-                say(f"{task.source} -> {task.target} ({seconds:.1f} s)")
+            _announce(task, outcomes, seconds, args.quiet)
 
     model = device = None
     writing: Future[None] | None = None
@@ -136,14 +155,14 @@ def _process(
                 from ..jobs.devices import pick_device
 
                 device = pick_device(args.device)
-                model = load_model().to(device)
+                model = load_model(device).to(device)
             with tally.isolated(task):
                 start = time.perf_counter()
-                item.denoise(model, device)
+                outcomes = item.denoise(model, device)
                 seconds = time.perf_counter() - start
                 if writing:
                     writing.result()
-                writing = writer.submit(finish, task, item, seconds)
+                writing = writer.submit(finish, task, item, outcomes, seconds)
     if writing:
         writing.result()
     return tally
@@ -172,10 +191,7 @@ def _ranks() -> Iterator[tuple[int, int, Callable[[_Tally], list[_Tally]]]]:
 
 
 def run_batch(
-    args: argparse.Namespace,
-    suffixes: tuple[str, ...],
-    open_item: Opener,
-    load_model: Callable[[], Any],
+    args: argparse.Namespace, suffixes: tuple[str, ...], open_item: Opener, load_model: Loader
 ) -> int:
     """Denoises every input, or under torchrun this rank's share. Returns the exit status."""
     quiet_libraries()

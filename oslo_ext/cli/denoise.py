@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..geometry.view import View
+from ..jobs.outcome import Outcome
 from .batch import Item, add_file_arguments, run_batch
 from .options import job_options, non_negative
 from .sky_map import SkyMap
@@ -81,7 +82,7 @@ class _Photo:
         self.linear = is_linear(self.file)
         output_dtype(self.file, task.target)
 
-    def denoise(self, model: Any, device: Any) -> None:
+    def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
         from ..files.linear_light import in_compressed_range
         from ..jobs.panorama import denoise_panorama
 
@@ -93,6 +94,7 @@ class _Photo:
 
         pixels = self.file.pixels
         self.result = in_compressed_range(pixels, job) if self.linear else job(pixels)
+        return {}
 
     def picture(self) -> Any:
         from ..files.linear_light import compressed, typical_light
@@ -116,7 +118,7 @@ def run(args: argparse.Namespace) -> int:
     def open_item(task: Task, args: argparse.Namespace) -> Item:
         return SkyMap(task, args) if is_sky_map(task.source) else _Photo(task, args)
 
-    def load_model() -> Any:
+    def load_model(device: Any) -> Any:
         if args.weights:
             from ..models.planar import load_denoiser
 

@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ..jobs.outcome import Outcome
 from .batch import add_file_arguments, run_batch
 from .options import non_negative
 from .tasks import Task
@@ -34,7 +35,7 @@ class _DepthMap:
         self.args, self.file = args, read_depth(task.source)
         check_depth_output(self.file, task.target)
 
-    def denoise(self, model: Any, device: Any) -> None:
+    def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
         import numpy as np
 
         from ..jobs.depth import denoise_depth
@@ -50,6 +51,7 @@ class _DepthMap:
             model=model,
             device=device,
         )
+        return {}
 
     def picture(self) -> Any:
         from ..files.preview import compare_depths
@@ -68,7 +70,7 @@ class _DepthMap:
 def run(args: argparse.Namespace) -> int:
     from ..files.depth import SUFFIXES
 
-    def load_model() -> Any:
+    def load_model(device: Any) -> Any:
         from ..models.pcnn import PCNN
 
         return PCNN.load(args.weights) if args.weights else PCNN.pretrained()

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ..jobs.outcome import Outcome
 from .console import warn
 from .options import job_options
 from .tasks import Task
@@ -18,7 +19,7 @@ class SkyMap:
         self.source = task.source
         self.before = self.file.values(self.file.columns[0]) if task.preview else None
 
-    def denoise(self, model: Any, device: Any) -> None:
+    def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
         import numpy as np
 
         from ..jobs.sky_map import denoise_map
@@ -30,6 +31,7 @@ class SkyMap:
             if self.args.sigma is None and np.array_equal(denoised, values, equal_nan=True):
                 warn(f"{self.source}: {column} is unchanged; if it has noise, give --sigma")
             sky.update(column, denoised)
+        return {}
 
     def picture(self) -> Any:
         from ..files.preview import compare_sky_maps
