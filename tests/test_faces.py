@@ -21,7 +21,7 @@ class HEALPixPadding(nn.Module):
 
     def forward(self, faces):
         grid = Grid(faces.shape[-1], "pad_xy")
-        padded = reference.sphere_pad(as_signal(faces), self.p, grid, corners="fill")
+        padded = reference.sphere_pad(as_signal(faces, grid.npix), self.p, grid, corners="fill")
         return padded.flatten(0, 1).flip(-1, -2).mT
 
 
@@ -50,7 +50,7 @@ def test_it_is_padding_and_then_conv2d(device, size, stride, dilation, groups, w
 def test_faces_are_channels_last_and_may_have_a_dimension_of_their_own():
     layer, x = FaceConv2d(3, 5), torch.randn(2, 12, 3, 4, 4)
     folded = x.flatten(0, 1).to(memory_format=torch.channels_last)
-    assert as_signal(folded).data_ptr() == folded.data_ptr()
+    assert as_signal(folded, 192).data_ptr() == folded.data_ptr()
     assert layer(folded).is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(layer(x), layer(folded).unflatten(0, (2, 12)))
     assert layer(folded[:0]).shape == (0, 5, 4, 4)

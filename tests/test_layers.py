@@ -70,6 +70,8 @@ def test_what_no_face_can_hold_is_refused():
     "layer",
     [
         SphereConv2d(4, 6, stride=2),
+        SphereConv2d(4, 4, stride=2, groups=4),
+        SphereConv2d(4, 6, 2, 2, groups=2),
         oslo_ext.SphereConvTranspose2d(4, 6),
         oslo_ext.SphereSubpixelConv2d(4, 2),
         oslo_ext.SphereSubpixelConv2d(4, 2, bias=False),

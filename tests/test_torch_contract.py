@@ -19,6 +19,7 @@ LAYERS = {
     "conv": (lambda: oslo_ext.SphereConv2d(4, 6), (4, 48)),
     "strided": (lambda: oslo_ext.SphereConv2d(4, 6, stride=2), (4, 48)),
     "wide": (lambda: oslo_ext.SphereConv2d(4, 6, 5, groups=2, corners="fill"), (4, 48)),
+    "depthwise": (lambda: oslo_ext.SphereConv2d(4, 8, groups=4), (4, 48)),
     "patches": (lambda: oslo_ext.SphereConv2d(4, 6, 4, 4), (4, 192)),
     "transposed": (lambda: oslo_ext.SphereConvTranspose2d(4, 6), (4, 48)),
     "subpixel": (lambda: oslo_ext.SphereSubpixelConv2d(4, 3, bias=False), (4, 48)),

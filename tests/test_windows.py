@@ -45,7 +45,7 @@ def random_layer(seed):
         "size": size,
         "stride": stride,
         "dilation": int(random.integers(1, min(most, 5) + 1)),
-        "groups": int(random.choice([1, 1, 2])),
+        "groups": int(random.choice([1, 1, 2, 4])),
         "corners": str(random.choice(["zero", "fill"])),
     }
 
@@ -56,7 +56,7 @@ def test_random_windows_under_either_kind_of_plan(seed, whole_tiles, monkeypatch
     choose = plans._choose_block
     monkeypatch.setattr(plans, "_choose_block", lambda *args: choose(*args[:3], whole_tiles))
     monkeypatch.setattr(tables, "_entries", OrderedDict())
-    check(torch.device("cpu"), **random_layer(seed), ins=2, outs=2, dtype=torch.float64, batch=1)
+    check(torch.device("cpu"), **random_layer(seed), ins=4, outs=4, dtype=torch.float64, batch=1)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_window_too_large_for_one_pass(device, stride):
 
 @pytest.mark.parametrize(
     ("size", "stride", "options"),
-    [(3, 1, {"dilation": 2}), (5, 2, {"groups": 2}), (4, 2, {}), (8, 8, {"groups": 2})],
+    [(3, 1, {"dilation": 2}), (5, 2, {"groups": 2}), (4, 2, {"groups": 2}), (8, 8, {"groups": 2})],
     ids=str,
 )
 def test_transposed_windows_are_adjoints(size, stride, options):

@@ -8,6 +8,8 @@ from ..geometry.grid import Grid
 from ..geometry.halo import require_halo_fits
 from ..geometry.stencils import Stencil
 from ..ops.conv import Conv
+from ..ops.depthwise import depthwise
+from ..ops.layout import as_signal, channels_innermost, in_form_of
 from ..ops.registry import run
 from .hierarchy import sphere_pixel_shuffle, sphere_pixel_unshuffle
 from .signals import (
@@ -15,6 +17,7 @@ from .signals import (
     batched,
     grid_of,
     require_floating,
+    require_signal,
     require_tensor,
     shaped_like,
     upsampling_grids,
@@ -25,7 +28,7 @@ Size = int | tuple[int, int]
 
 def square(name: str, value: Size) -> int:
     """One number from an nn.Conv2d argument that may be a pair."""
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         return value
     if len(value) != 2 or value[0] != value[1]:
         raise ValueError(f"{name}={value} is not supported: it must be the same on both axes")
@@ -67,7 +70,7 @@ def _convolve(
     adjoint: bool = False,
     relu: bool = False,
 ) -> Tensor:
-    """`signal` is (batch, channels, pixels), or faces."""
+    """`signal` may also have a time dimension, or be faces. The result has the same form."""
     require_halo_fits(stencil.halo, source.nside)
     first, second = weight.shape[:2]
     if first == 0 or second == 0:
@@ -82,28 +85,34 @@ def _convolve(
         )
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"bias must have shape ({outputs},), not {tuple(bias.shape)}")
-    if residual is not None and residual.shape != (signal.shape[0], outputs, target.npix):
-        raise ValueError(
-            f"residual must have the output's shape {(signal.shape[0], outputs, target.npix)}, "
-            f"not {tuple(residual.shape)}"
-        )
+    if residual is not None:
+        shape = (signal.shape[0], outputs, *signal.shape[2:-1], target.npix)
+        if residual.shape != shape:
+            raise ValueError(
+                f"residual must have the output's shape {shape}: {tuple(residual.shape)}"
+            )
 
-    kept = signal.dtype
-    if (dtype := autocast_dtype(signal)) is not None and weight.dtype != torch.float64:
+    dtype = kept = signal.dtype
+    if (lower := autocast_dtype(signal)) is not None and weight.dtype != torch.float64:
         # Kernels round a float32 weight themselves, and return its gradient in float32.
-        kept = torch.float32 if weight.dtype == torch.float32 else dtype
-        signal, weight = _cast(signal, dtype), _cast(weight, kept)
-        bias = None if bias is None else _cast(bias, kept)
+        dtype, kept = lower, torch.float32 if weight.dtype == torch.float32 else lower
+        weight, bias = _cast(weight, kept), None if bias is None else _cast(bias, kept)
         residual = None if residual is None else _cast(residual, dtype)
-    others = ("weight", weight, kept), ("bias", bias, kept), ("residual", residual, signal.dtype)
-    for name, other, dtype in others:
-        if other is not None and (other.dtype != dtype or other.device != signal.device):
+    signal, device = channels_innermost(signal, dtype), signal.device
+    others = ("weight", weight, kept), ("bias", bias, kept), ("residual", residual, dtype)
+    for name, other, wanted in others:
+        if other is not None and (other.dtype != wanted or other.device != device):
             raise RuntimeError(
-                f"the signal is {signal.dtype} on {signal.device}, but the {name} is {other.dtype} "
-                f"on {other.device}: convert one of them with .to()"
+                f"the signal is {dtype} on {device}, but the {name} is {other.dtype} on "
+                f"{other.device}: convert one of them with .to()"
             )
     keys = stencil.key, source.key, target.key
-    return run(Conv, signal, weight, bias, residual, *keys, adjoint, relu, groups)
+    if groups == 1 or groups < inputs:
+        return run(Conv, signal, weight, bias, residual, *keys, adjoint, relu, groups)
+    npix = (target if adjoint else source).npix
+    out = in_form_of(signal, npix, depthwise(as_signal(signal, npix), weight, bias, *keys, adjoint))
+    out = out if residual is None else out + residual
+    return out.relu() if relu else out
 
 
 def sphere_conv2d(
@@ -132,15 +141,17 @@ def sphere_conv2d(
         relu: rectifies the output, after the bias and the residual.
     """
     stencil, halvings = stencil_of(_kernel_size(weight), stride, dilation, corners)
-    signal = batched(x)
-    source = grid_of(signal, grid)
+    require_signal(x)
+    signal, source = x[None] if x.dim() == 2 else x, grid_of(x, grid)
     for _ in range(halvings):
         signal, weight = sphere_pixel_unshuffle(signal, source), pixel_unshuffle(weight, 2)
         source = source.coarser()
     target = source if stencil.stride == 1 else source.coarser()
-    residual = None if residual is None else batched(residual)
+    if residual is not None:
+        require_signal(residual)
+        residual = residual[None] if residual.dim() == 2 else residual
     out = _convolve(signal, weight, bias, residual, stencil, source, target, groups, relu=relu)
-    return shaped_like(x, out)
+    return out[0] if x.dim() == 2 else out
 
 
 def face_conv2d(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..geometry.grid import Grid
+from ..ops.layout import as_signal
 from ..ops.registry import FLOATING
 
 
@@ -17,8 +18,7 @@ def require_floating(x: Tensor) -> None:
         raise TypeError(f"a signal must be floating point, not {x.dtype}: convert it with .float()")
 
 
-def batched(x: Tensor) -> Tensor:
-    """`x` as (batch, channels, pixels), checked. Each time step becomes a sample."""
+def require_signal(x: Tensor) -> None:
     require_tensor(x)
     if x.dim() not in (2, 3, 4):
         raise ValueError(
@@ -26,9 +26,12 @@ def batched(x: Tensor) -> Tensor:
             f"(channels, pixels), not {tuple(x.shape)}"
         )
     require_floating(x)
-    if x.dim() == 4:
-        return x.permute(0, 2, 3, 1).flatten(0, 1).mT
-    return x if x.dim() == 3 else x[None]
+
+
+def batched(x: Tensor) -> Tensor:
+    """`x` as (batch, channels, pixels), checked. Each time step becomes a sample."""
+    require_signal(x)
+    return x[None] if x.dim() == 2 else as_signal(x, x.shape[-1])
 
 
 def shaped_like(x: Tensor, out: Tensor) -> Tensor:
@@ -69,7 +72,7 @@ def upsampling_grids(x: Tensor, grid: Grid | None, doublings: int = 1) -> list[G
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """What autocast would make of `x` in a convolution, or None where it is left alone."""
-    kind = x.device.type
-    if x.dtype == torch.float64 or kind not in ("cpu", "cuda"):
+    kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else None
+    if kind is None or x.dtype == torch.float64:
         return None
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -150,6 +151,7 @@ class Grid:
         return f"Grid({self.nside}, {self.order!r}{part})"
 
 
+@lru_cache(maxsize=256)
 def npix_of(key: str) -> int:
     """`Grid.from_key(key).npix`, at a fraction of the cost."""
     fields = key.split(":")

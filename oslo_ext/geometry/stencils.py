@@ -1,6 +1,7 @@
 """What a window reads. It is torch's planar window, unpadded, on each face with its halo."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 
 from .halo import require_corner_rule
@@ -48,10 +49,11 @@ class Stencil:
         flags = ("m" if self.mirrored else "") + ("s" if self.shuffled else "")
         return f"{self.size}:{self.stride}:{self.dilation}:{self.corners}:{flags}"
 
-    @classmethod
-    def from_key(cls, key: str) -> "Stencil":
+    @staticmethod
+    @cache
+    def from_key(key: str) -> "Stencil":
         size, stride, dilation, corners, flags = key.split(":")
-        return cls(int(size), int(stride), int(dilation), corners, "m" in flags, "s" in flags)
+        return Stencil(int(size), int(stride), int(dilation), corners, "m" in flags, "s" in flags)
 
     @property
     def halo(self) -> int:

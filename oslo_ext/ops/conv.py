@@ -3,11 +3,10 @@
 The three are each other's derivatives, so derivatives of any order exist. A weight is
 (out_channels, in_channels / groups, *stencil.window). `stencil` is the key of a Stencil. `source`
 and `target` are the keys of the grids that it leads from and to; the adjoint runs from `target` to
-`source`. Signals are all (batch, channels, pixels), or all faces: (12 batch, channels, n, n).
+`source`. Signals have any one of the forms that `layout.empty_like_form` names.
 """
 
 from collections.abc import Iterable
-from math import isqrt
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from ..geometry.plans import bands, conv_passes
 from ..geometry.stencils import Stencil
 from . import native, tables
 from .kernel_choice import choose_conv_kernel, uses_tensor_cores
-from .layout import aligned_rows, as_signal, empty_faces, empty_signal, pixel_major
+from .layout import aligned_rows, channels_innermost, empty_like_form, kernel_rows, pixel_major
 from .registry import Op, attach_derivative, define_op, keep_grids, run
 
 
@@ -81,10 +80,8 @@ def _conv_output(
     groups: int,
 ) -> Tensor:
     channels = weight.shape[1] * groups if adjoint else weight.shape[0]
-    npix = npix_of(source if adjoint else target)
-    if x.dim() == 4:
-        return empty_faces(x, channels, isqrt(npix // 12))
-    return empty_signal(x, channels, npix)
+    read, written = (target, source) if adjoint else (source, target)
+    return empty_like_form(x, npix_of(read), channels, npix_of(written))
 
 
 def _conv_kernel(
@@ -119,9 +116,11 @@ def _conv_kernel(
             native.launch("conv", x, taps, adjoint, bias, added, out, bound, fuses_relu, kernel)
             bias, added = None, out
 
-    x, out = as_signal(x), as_signal(result)
+    read, written = (target, source) if adjoint else (source, target)
+    npix = npix_of(written)
+    x, out = kernel_rows(x, npix_of(read)), kernel_rows(result, npix)
     bias = None if bias is None else bias.contiguous()
-    added = None if residual is None else pixel_major(as_signal(residual))
+    added = None if residual is None else pixel_major(kernel_rows(residual, npix))
     if groups == 1:
         convolve(x, weight, bias, added, out)
     else:
@@ -167,7 +166,7 @@ def _weight_grad_kernel(
             taps = grad if rows is None else grad[:, :, rows]
             native.launch("conv_weight_grad", x, grad_out, taps, bound, kernel)
 
-    x, grad_out = as_signal(x), as_signal(grad_out)
+    x, grad_out = kernel_rows(x, npix_of(source)), kernel_rows(grad_out, npix_of(target))
     if groups == 1:
         correlate(x, grad_out, grad)
     else:
@@ -213,6 +212,7 @@ class Conv(Op):
         grad_x = grad_weight = grad_bias = None
         if rectified is not None:
             grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
+        grad = channels_innermost(grad, grad.dtype)
         if ctx.needs_input_grad[0]:
             grad_x = run(
                 Conv, grad, weight, None, None, *ctx.geometry, not ctx.adjoint, False, ctx.groups

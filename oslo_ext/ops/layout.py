@@ -16,25 +16,60 @@ def empty_signal(like: Tensor, channels: int, npix: int) -> Tensor:
     return like.new_empty(0).set_(memory, 0, shape, strides)
 
 
-def empty_faces(like: Tensor, channels: int, nside: int) -> Tensor:
-    """(12 batch, channels, nside, nside) in channels-last memory, which is pixel-major too."""
-    strides = channels * nside**2, 1, channels * nside, channels
-    return like.new_empty_strided((like.shape[0], channels, nside, nside), strides)
+def _plane(x: Tensor, npix: int, result_npix: int) -> tuple[int, int]:
+    """The last two dimensions of a result in the form of `x`."""
+    if x.shape[3] == npix:
+        return x.shape[2], result_npix
+    nside = round((result_npix / 12) ** 0.5)
+    return nside, nside
 
 
-def as_signal(x: Tensor) -> Tensor:
-    """Faces (12 batch, channels, n, n) as a signal: a view if they are channels-last."""
+def empty_like_form(x: Tensor, npix: int, channels: int, result_npix: int) -> Tensor:
+    """A pixel-major result in the form that `x`, which has `npix` pixels, has: (batch, channels,
+    pixels), (batch, channels, time, pixels), or faces (12 batch, channels, nside, nside)."""
+    if x.dim() == 3:
+        return empty_signal(x, channels, result_npix)
+    height, width = _plane(x, npix, result_npix)
+    strides = height * width * channels, 1, width * channels, channels
+    return x.new_empty_strided((x.shape[0], channels, height, width), strides)
+
+
+def in_form_of(x: Tensor, npix: int, result: Tensor) -> Tensor:
+    """Undoes `as_signal(x, npix)` on a result."""
+    if x.dim() == 3:
+        return result
+    _, channels, result_npix = result.shape
+    rows = result.mT.reshape(x.shape[0], *_plane(x, npix, result_npix), channels)
+    return rows.permute(0, 3, 1, 2)
+
+
+def as_signal(x: Tensor, npix: int) -> Tensor:
+    """Any of those forms as (spheres, channels, pixels): a view if `x` is channels-last."""
     if x.dim() == 3:
         return x
-    faces, channels, nside, _ = x.shape
-    return x.permute(0, 2, 3, 1).reshape(faces // 12, 12 * nside**2, channels).mT
+    batch, channels, height, width = x.shape
+    return x.permute(0, 2, 3, 1).reshape(batch * height * width // npix, npix, channels).mT
 
 
-def as_faces(signal: Tensor) -> Tensor:
-    """The inverse of `as_signal`."""
-    batch, channels, npix = signal.shape
-    nside = round((npix / 12) ** 0.5)
-    return signal.mT.reshape(12 * batch, nside, nside, channels).permute(0, 3, 1, 2)
+def kernel_rows(x: Tensor, npix: int) -> Tensor:
+    """`as_signal` for use below autograd, where a quicker kind of view will do."""
+    if x.dim() == 3 or not x.is_contiguous(memory_format=torch.channels_last):
+        return as_signal(x, npix)
+    channels = x.shape[1]
+    size = channels * npix
+    return x.as_strided((x.numel() // size, channels, npix), (size, 1, channels))
+
+
+def channels_innermost(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` in `dtype`, and pixel-major if torch's own copy is the best way to get there.
+
+    It is on a GPU, where one copy does both and then serves the backward pass too, and when
+    compiling, where it fuses with whatever made `x`. On the CPU, kernels have a faster copy.
+    """
+    if not torch.compiler.is_compiling() and (x.is_cpu or x.stride(1) == 1):
+        return x if x.dtype == dtype else x.to(dtype)
+    rows = x.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format)
+    return rows.contiguous().movedim(-1, 1)
 
 
 def has_copy_kernels(x: Tensor) -> bool:

@@ -55,11 +55,12 @@ def attach_derivative(name: str, op: type[Op]) -> None:
     overload = getattr(torch.ops.oslo_ext, name).default
 
     def differentiable(*args: Any) -> Any:
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or any(
-            forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-        ):
-            return op.apply(*args)
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+            if (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or any(
+                forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+            ):
+                return op.apply(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*args)
 
@@ -79,4 +80,4 @@ def run(op: type[Op], *args: Any) -> Any:
 def keep_grids(ctx: Any, *keys: str) -> None:
     """A key finds part of the sky only while a Grid of it lives, and the caller's may not."""
     if not torch.compiler.is_compiling():
-        ctx.grids = [Subset.alive.get(key) for key in keys]
+        ctx.grids = [Subset.alive.get(key) for key in keys if key.count(":") > 1]

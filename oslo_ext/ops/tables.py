@@ -44,9 +44,7 @@ def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
         elif capturing:
             raise RuntimeError("run the network once before capturing it, so that its plans exist")
         else:
-            entry = _entries[key, device] = (
-                _built_on_gpu(build, device) if on_gpu else _built(build)
-            )
+            entry = _entries[key, device] = _Entry(*built(build, device))
             _evict()
     if capturing:
         _captured[id(entry)] = entry
@@ -59,18 +57,21 @@ def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
     return entry.value
 
 
-def _built(build: Builder) -> _Entry:
-    with torch.device("cpu"):  # whatever default device the program has set
-        return _Entry(*build())
+def built(build: Builder, device: torch.device) -> tuple[Any, list[Tensor]]:
+    """`build()`, whose tensors any stream of `device` may then read. Nothing is cached."""
 
+    def on_default_device() -> tuple[Any, list[Tensor]]:
+        with torch.device("cpu"):  # whatever default the program has set
+            return build()
 
-def _built_on_gpu(build: Builder, device: torch.device) -> _Entry:
-    """In a thread of its own: while torch.compile warms up a CUDA graph, the caller's allocations
-    go to that graph's pool, which may not hold anything that outlives the call."""
+    if device.type != "cuda":
+        return on_default_device()
+    # In a thread of its own: while torch.compile warms up a CUDA graph, the caller's allocations
+    # go to that graph's pool, which may not hold anything that outlives the call.
     with ThreadPoolExecutor(1) as thread:
-        entry = thread.submit(_built, build).result()
-    torch.cuda.default_stream(device).synchronize()  # any stream may read it next
-    return entry
+        result = thread.submit(on_default_device).result()
+    torch.cuda.default_stream(device).synchronize()
+    return result
 
 
 def _evict() -> None:
