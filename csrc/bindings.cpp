@@ -126,6 +126,7 @@ PYBIND11_MODULE(_C, module) {
   define_op(module, "reorder", &reorder_args);
   define_op(module, "transpose", &transpose_args);
   define_op(module, "windows", &windows_args);
+  define_op(module, "windows_grad", &windows_grad_args);
   define_op(module, "resample", &resample_args);
 }
 

@@ -19,6 +19,11 @@ def scrambled(model):
     return model
 
 
+def layers_of(model):
+    layers = (model.head, *model.body, model.tail)
+    return [(one.weight.double(), one.bias.double()) for one in layers]
+
+
 @pytest.mark.parametrize(
     ("layers", "sizes"), [(3, [9, 5, 5]), (4, [9, 5, 3, 5]), (5, [9, 5, 3, 3, 5])]
 )
@@ -35,10 +40,8 @@ def test_a_correction_matches_the_reference(device, shape, with_gradients):
     model = scrambled(SRCNN(4))
     estimate = torch.randn(shape) * 3 + 1000 * (torch.rand(shape) > 0.7)
     noisy = (estimate + torch.randn(shape)).masked_fill(torch.rand(shape) > 0.8, math.nan)
-    layers = [
-        (one.weight.double(), one.bias.double()) for one in (model.head, *model.body, model.tail)
-    ]
-    expected = 0.1 * srcnn_correction(layers, estimate.double(), (noisy - estimate).double())
+    residual = (noisy - estimate).double()
+    expected = 0.1 * srcnn_correction(layers_of(model), estimate.double(), residual)
     with torch.set_grad_enabled(with_gradients):
         actual = model.to(device).correct(estimate.to(device), noisy.to(device)).cpu() - estimate
     assert_matches(actual, expected, 1e-2 if device.type == "cuda" else 2e-3)
@@ -48,8 +51,47 @@ def test_a_correction_matches_the_reference(device, shape, with_gradients):
 def test_windows_in_other_dtypes(device, dtype):
     estimate, residual = torch.randn(2, 2, 11, 27, device=device)
     estimate[0, 5, 5] = residual[1, 4, 6] = math.nan
-    expected = windows(estimate, residual, torch.float32)
-    assert_matches(windows(estimate, residual, dtype), expected, 4e-3)
+    maps = [estimate.requires_grad_(), residual.requires_grad_()]
+    actual, expected = windows(*maps, dtype), windows(*maps, torch.float32)
+    assert_matches(actual, expected, 4e-3)
+    grad = torch.randn_like(actual)
+    gradients = torch.autograd.grad(actual, maps, grad)
+    for one, other in zip(
+        gradients, torch.autograd.grad(expected, maps, grad.float()), strict=True
+    ):
+        assert_matches(one, other, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 11, 19), (1, 1, 3, 70), (1, 1, 1, 1)])
+def test_the_gradients_of_a_correction_match_the_reference(device, shape):
+    model, grad = scrambled(SRCNN(3)), torch.randn(shape)
+    estimate = torch.randn(shape) * 3 + 1000 * (torch.rand(shape) > 0.7)
+    noisy = (estimate + torch.randn(shape)).masked_fill(torch.rand(shape) > 0.8, math.nan)
+    wide = [one.double().requires_grad_() for one in (estimate, noisy)]
+    correction = srcnn_correction(layers_of(model), wide[0], wide[1] - wide[0])
+    expected = torch.autograd.grad(wide[0] + 0.1 * correction, wide, grad.double())
+    ours = [one.to(device).requires_grad_() for one in (estimate, noisy)]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        actual = torch.autograd.grad(model.to(device).correct(*ours), ours, grad.to(device))
+    for one, other in zip(actual, expected, strict=True):
+        assert_matches(one, other, 2e-3)
+
+
+def test_the_inputs_gradient_predicts_a_small_change():
+    model, sigma = PCNN.pretrained(), torch.tensor(2.0, requires_grad=True)
+    holes = torch.rand(1, 1, 14, 17) > 0.85
+    depth = (torch.randn(holes.shape).double() * 2 + 500).masked_fill(holes, math.nan)
+    weights = torch.randn(holes.shape)
+
+    def score(depth, sigma):
+        return (model(depth, sigma) * weights)[~holes].sum()
+
+    by_depth, by_sigma = torch.autograd.grad(score(depth.requires_grad_(), sigma), [depth, sigma])
+    assert not by_depth[holes].any()
+    with torch.no_grad():
+        nudge = 0.002 * by_depth.sign()
+        change = score(depth + nudge, sigma + 0.002) - score(depth - nudge, sigma - 0.002)
+    assert_matches(change / 2, (by_depth * nudge).sum() + 0.002 * by_sigma, 0.05)
 
 
 @pytest.mark.parametrize("pairing", [(3, 3), (3, 5), (5, 3), (5, 5)])
@@ -99,5 +141,3 @@ def test_bad_arguments_are_named():
         SRCNN()(torch.zeros(4, 4))
     with pytest.raises(ValueError, match="positive"):
         SRCNN()(torch.zeros(1, 1, 4, 4), 0)
-    with pytest.raises(ValueError, match="no gradient"):
-        SRCNN()(torch.zeros(1, 1, 4, 4, requires_grad=True))

@@ -172,6 +172,7 @@ def test_opcheck(place):
         (ops.hierarchy, x, None, "max", coarse, fine, False),
         (ops.hierarchy, small, None, "shuffle", coarse, fine, True),
         (ops.bilateral, tensor(1, 2, 5, 6), None, None, None, 1.0, 1.0, 1.0, True, "", True),
+        (ops.windows, tensor(2, 10, 12), tensor(2, 10, 12), torch.float32),
         (ops.bilateral, x, None, None, None, 1.0, 1.0, 1.2, False, fine, True),
     ]:
         assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}

@@ -43,6 +43,26 @@ inline WindowsArgs windows_args(Tensor out, Tensor estimate, Tensor residual) {
           int(out.shape[2])};
 }
 
+// The gradients of both padded maps, from that of the windows, which is at `windows.out`.
+struct WindowsGradArgs {
+  WindowsArgs windows;
+  float* grads;  // (2, batch, height + 8, width + 8): the estimate's, then the residual's
+
+  OSLO_HD int64_t cells() const { return windows.offset(windows.rows); }
+};
+
+inline WindowsGradArgs windows_grad_args(Tensor grads, Tensor grad, Tensor estimate,
+                                         Tensor residual) {
+  const WindowsArgs windows = windows_args(grad, estimate, residual);
+  require(windows.height > 0 &&
+              grads.has_shape({2, estimate.shape[0], estimate.shape[1], estimate.shape[2]}) &&
+              grads.is_contiguous() && grads.dtype == Dtype::float32,
+          "expected two float32 gradients of the maps' shape");
+  return {windows, static_cast<float*>(grads.data)};
+}
+
+constexpr float kHalfGate = 6;  // the step, in units of the noise, at which the gate is half shut
+
 // A Value is a float, or a vector of them.
 template <class Value>
 struct TapFeatures {
@@ -51,13 +71,31 @@ struct TapFeatures {
 
 template <class Value>
 OSLO_HD TapFeatures<Value> tap_features(float centre, Value estimate, Value residual) {
-  constexpr float kHalfGate = 6;  // the step, in units of the noise, at which the gate is half shut
   const Value zero = {}, step = estimate - centre, squared = step * step;
   const Value gate = kHalfGate * kHalfGate / (kHalfGate * kHalfGate + squared);
   const auto known = squared < 1e30f;
   const auto measured = known & (residual == residual);
   return {known ? gate * step : zero, measured ? gate * residual : zero,
           measured ? 1 - gate : zero + 1};
+}
+
+template <class Value>
+struct TapGradients {
+  Value step, residual;  // the step is the tap's estimate less the centre's
+};
+
+// The derivative of tap_features.
+template <class Value>
+OSLO_HD TapGradients<Value> tap_gradients(float centre, Value estimate, Value residual,
+                                          TapFeatures<Value> grad) {
+  const Value zero = {}, step = estimate - centre, squared = step * step;
+  const Value gate = kHalfGate * kHalfGate / (kHalfGate * kHalfGate + squared);
+  const Value slope = -2 / (kHalfGate * kHalfGate) * step * gate * gate;  // of the gate
+  const auto known = squared < 1e30f;
+  const auto measured = known & (residual == residual);
+  const Value through_gate = measured ? grad.noise * residual - grad.absence : zero;
+  return {known ? grad.relief * (gate + step * slope) + through_gate * slope : zero,
+          measured ? grad.noise * gate : zero};
 }
 
 // Calls function(T{}) for the type of the result.

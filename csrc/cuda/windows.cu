@@ -39,7 +39,53 @@ __global__ void __launch_bounds__(kThreads) windows_kernel(const WindowsArgs arg
   }
 }
 
+// A warp to a cell of the maps, and a lane to a tap. The cell is that tap of one window, and the
+// centre of another. Gathering both keeps the sums in a fixed order, which atomics would not.
+template <class T>
+__global__ void __launch_bounds__(kThreads) windows_grad_kernel(const WindowsGradArgs args) {
+  const WindowsArgs& maps = args.windows;
+  const int64_t cell = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
+  if (cell >= args.cells()) return;
+  const int pitch = maps.pitch(), lines = maps.height + kWindowSide - 1, half = kWindowSide / 2;
+  const int64_t line = cell / pitch, sample = line / lines;
+  const int x = cell - line * pitch, y = line - sample * lines;
+  // Of one tap of the window whose first cell lies `up` and `left` of this one.
+  const auto gradients = [&](int up, int left, int tap) -> TapGradients<float> {
+    if (y < up || y - up >= maps.height || x < left || x - left >= maps.width) return {};
+    const int64_t pixel = (sample * maps.height + y - up) * maps.width + x - left;
+    const T* const grad = static_cast<const T*>(maps.out) + pixel * kWindowFeatures + tap;
+    const int64_t corner = cell - int64_t{up} * pitch - left;
+    const int64_t at = corner + tap % kWindowSide * pitch + tap / kWindowSide;
+    return tap_gradients<float>(
+        maps.estimate[corner + half * (pitch + 1)], maps.estimate[at], maps.residual[at],
+        {widen(grad[0]), widen(grad[kWindowTaps]), widen(grad[2 * kWindowTaps])});
+  };
+  float estimate = 0, residual = 0;
+  for (int tap = threadIdx.x % 32; tap < kWindowTaps; tap += 32) {
+    const auto as_tap = gradients(tap % kWindowSide, tap / kWindowSide, tap);
+    estimate += as_tap.step - gradients(half, half, tap).step;
+    residual += as_tap.residual;
+  }
+  for (int distance = 16; distance > 0; distance /= 2) {
+    estimate += __shfl_xor_sync(~0u, estimate, distance);
+    residual += __shfl_xor_sync(~0u, residual, distance);
+  }
+  if (threadIdx.x % 32 == 0) {
+    args.grads[cell] = estimate;
+    args.grads[args.cells() + cell] = residual;
+  }
+}
+
 }  // namespace
+
+template <>
+void run<Backend::cuda>(const WindowsGradArgs& args, const Context& context) {
+  const int64_t blocks = (args.cells() + kThreads / 32 - 1) / (kThreads / 32);
+  require(blocks <= INT32_MAX, "the windows are too many");
+  visit_windows(args.windows, [&](auto element) {
+    launch(windows_grad_kernel<decltype(element)>, dim3(blocks), dim3(kThreads), 0, context, args);
+  });
+}
 
 template <>
 void run<Backend::cuda>(const WindowsArgs& args, const Context& context) {

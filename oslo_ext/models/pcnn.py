@@ -40,7 +40,6 @@ class PCNN(DepthDenoiser):
 
     def refine(self, estimate: Tensor, noisy: Tensor) -> Tensor:
         """All that follows the first network, whose result is `estimate`."""
-        estimate = estimate.detach()
         if self.bilateral:
             estimate = bilateral_filter(estimate, *_MIDDLE_FILTER)
         return self.second.correct(estimate, noisy)

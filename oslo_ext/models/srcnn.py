@@ -30,7 +30,7 @@ from .stored import StoredModel
 
 _ROUGH_FILTER = (7, 2.0, 2.5)  # makes the first estimate: window, sigma_space, sigma_range
 _OUTPUT_SCALE = 0.1  # corrections are this small, and Adam's steps are not scaled to them
-_TILE_SIDE = {"cpu": 256, "cuda": 1024}
+_TILE_SIDE = {"cpu": 256, "cuda": 1280}
 
 
 class DepthDenoiser(StoredModel):
@@ -44,16 +44,16 @@ class DepthDenoiser(StoredModel):
                 "expected floating-point depth as (batch, 1, height, width), "
                 f"not {depth.dtype} {tuple(depth.shape)}"
             )
-        if depth.requires_grad and torch.is_grad_enabled():
-            raise ValueError("this network has no gradient for its input: pass depth.detach()")
         if isinstance(sigma, Tensor):
             sigma = sigma.to(depth.device).reshape(-1, 1, 1, 1)
         if not bool(torch.as_tensor((sigma > 0) & (sigma < math.inf)).all()):
             raise ValueError(f"sigma must be positive and finite, not {sigma}")
         wide = depth.to(torch.promote_types(depth.dtype, torch.float32))
-        wide = wide.where(wide.isfinite(), math.nan)
-        middle = wide.flatten(1).nanmedian(1).values[:, None, None, None]
-        noisy = ((wide - middle) / sigma).float()
+        known = wide.isfinite()
+        middle = wide.detach().where(known, math.nan).flatten(1).nanmedian(1).values
+        # The holes are NaN only after the division, or they would reach the gradient of sigma.
+        centred = (wide - middle[:, None, None, None]).where(known, 0)
+        noisy = (centred / sigma).float().where(known, math.nan)
         change = (self.denoise(noisy) - noisy).nan_to_num(0, 0, 0)
         return (depth + change.to(wide.dtype) * sigma).to(depth.dtype)
 

@@ -15,11 +15,11 @@ def srcnn_correction(
     def taps(image: Tensor) -> Tensor:
         return functional.unfold(functional.pad(image, (4, 4, 4, 4), value=math.nan), 9)
 
-    step = taps(estimate) - estimate.flatten(2)
+    step, noise = taps(estimate) - estimate.flatten(2), taps(residual)
+    measured = (step + noise).isfinite()
+    step, noise = step.nan_to_num(0), noise.nan_to_num(0)  # or the gradients would be NaN
     gate = 1 / (1 + (step / 6) ** 2)
-    noise = gate * taps(residual)
-    absence = (1 - gate).where(noise.isfinite(), 1)
-    planes = torch.cat([gate * step, noise, absence], 1).nan_to_num(0)
+    planes = torch.cat([gate * step, gate * noise * measured, 1 - gate * measured], 1)
     weight, bias = layers[0]
     features = (weight.flatten(1) @ planes + bias[:, None]).unflatten(2, estimate.shape[2:])
     for weight, bias in layers[1:]:
