@@ -31,7 +31,8 @@ def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     maps, folder = depth.read_clean_maps(args.maps), args.output
-    trainer = depth.DepthTrainer(maps, pick_device(args.device), batch_size=args.batch_size)
+    device = pick_device(args.device)
+    trainer = depth.DepthTrainer(maps, device, batch_size=args.batch_size, sensor_share=0.2)
     recipe = replace(depth.RECIPE, seconds=args.seconds, learning_rate=args.learning_rate)
 
     firsts = [SRCNN(3), SRCNN(5)]

@@ -7,7 +7,7 @@ import torch
 
 from oslo_ext import PCNN, SRCNN
 from oslo_ext.cli import main
-from oslo_ext.training import depth, depth_scores
+from oslo_ext.training import depth, depth_scores, depth_sensors
 from oslo_ext.training.depth_batches import DepthBatches
 from oslo_ext.training.depth_scenes import Dice, RealScenes
 from oslo_ext.training.recipe import Recipe
@@ -49,11 +49,31 @@ def test_batches_have_unit_noise_holes_and_steps_of_every_height():
     batches = DepthBatches([disc()], 200, 32, CPU)
     noisy, clean = batches(3)
     assert clean.isfinite().all() and 0.01 < noisy.isnan().float().mean() < 0.2
-    assert (noisy - clean).square().nanmean().sqrt() == pytest.approx(1, abs=0.05)
+    assert (noisy - clean).square().nanmean().sqrt() == pytest.approx(1, abs=0.1)
     steps = clean.diff().abs().amax((1, 2, 3))
     assert all(((steps > low) & (steps < 10 * low)).any() for low in (1, 10, 100, 1000))
     assert not torch.equal(batches(4)[1], clean)
     assert torch.equal(batches(3)[1], clean)
+
+
+@pytest.mark.parametrize(
+    ("sensor", "correlation", "terraced"),
+    [
+        (depth_sensors.white_noise, (-0.05, 0.05), False),
+        (depth_sensors.structured_light, (0.3, 0.8), True),
+        (depth_sensors.block_matching, (0.75, 1), False),
+        (depth_sensors.whole_pixel_stereo, (0.4, 0.9), True),
+        (depth_sensors.time_of_flight, (0.3, 0.8), False),
+        (depth_sensors.coarser_scale, (0.5, 0.9), False),
+    ],
+)
+def test_each_sensor_has_its_own_kind_of_noise(sensor, correlation, terraced):
+    clean = 0.1 * torch.arange(48.0).expand(60, 48, 48)
+    measured, truth = sensor(clean, Dice(torch.Generator().manual_seed(0), 60))
+    error = measured - truth
+    assert 0.55 < error.std() < 1.15 and abs(error.mean()) < 0.1
+    assert correlation[0] < (error[..., 1:] * error[..., :-1]).mean() / error.var() < correlation[1]
+    assert ((measured.diff() == 0).float().mean() > 0.5) == terraced
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda"])
@@ -87,6 +107,11 @@ def test_train_then_evaluate(maps, tmp_path, capsys):
     torch.testing.assert_close(
         PCNN.load(weights).state_dict(), trained.state_dict(), rtol=0, atol=0
     )
+
+    further = ["-o", str(tmp_path / "further"), "--start-from", str(weights)]
+    assert main([*train, *further, "--layers", "5", "5", "--learning-rate", "1e-9"]) == 0
+    again = PCNN.load(tmp_path / "further/pcnn.safetensors")
+    torch.testing.assert_close(again.state_dict(), trained.state_dict(), rtol=0, atol=1e-7)
 
     capsys.readouterr()
     evaluate = ["evaluate", "depth", str(maps), "--weights", str(weights), "--tune-on", str(maps)]

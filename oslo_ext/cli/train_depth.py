@@ -32,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the two networks, 3 or more (default: 5 5)",
     )
     add("--no-bilateral", action="store_true", help="leave out the filter between the networks")
+    add(
+        "--start-from",
+        type=Path,
+        metavar="FILE",
+        help="weights to train further; they settle the layers and the filter",
+    )
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--steps", type=int, help="updates in both stages (default: 50000)")
     length.add_argument("--seconds", type=float, help="time to train for; it drives the schedule")
@@ -46,12 +52,20 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from ..jobs.devices import pick_device
+    from ..models.pcnn import PCNN
     from ..training import depth
     from ..training.loop import is_leader
 
     given = {name: getattr(args, name) for name in ("steps", "seconds", "learning_rate")}
     recipe = replace(depth.RECIPE, **{name: x for name, x in given.items() if x is not None})
     torch.manual_seed(args.seed)
+    torch.backends.cudnn.benchmark = True
+    first, second = args.layers
+    model = (
+        PCNN.load(args.start_from)
+        if args.start_from
+        else PCNN(first, second, not args.no_bilateral)
+    )
     trainer = depth.DepthTrainer(
         depth.read_clean_maps(args.maps),
         pick_device(args.device),
@@ -60,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         seed=args.seed,
         progress=not args.quiet,
     )
-    model = depth.train_pcnn(trainer, args.layers, not args.no_bilateral, recipe, args.output)
+    model = depth.train_pcnn(trainer, model, recipe, args.output)
     if is_leader():
         model.save(weights := args.output / "pcnn.safetensors")
         if not args.quiet:

@@ -15,7 +15,7 @@ from ..jobs.depth_holes import default_valid, nearest_valid
 from ..metrics import decibels
 from ..models.pcnn import PCNN
 from ..models.srcnn import SRCNN, DepthDenoiser
-from .depth_batches import DepthBatches
+from .depth_batches import SENSOR_SHARE, DepthBatches
 from .depth_scores import middle
 from .loop import train
 from .recipe import Recipe
@@ -65,6 +65,7 @@ class DepthTrainer:
         *,
         batch_size: int = BATCH_SIZE,
         patch_size: int = PATCH_SIZE,
+        sensor_share: float = SENSOR_SHARE,
         seed: int = 0,
         progress: bool = True,
     ) -> None:
@@ -72,7 +73,7 @@ class DepthTrainer:
             raise ValueError("a batch needs at least one patch, of 16 pixels or more")
         held_out = max(maps, key=lambda name: maps[name].size)
         kept = [maps[name] for name in maps if name != held_out or len(maps) == 1]
-        self._batches = DepthBatches(kept, batch_size, patch_size, device, seed)
+        self._batches = DepthBatches(kept, batch_size, patch_size, device, seed, sensor_share)
         self._device, self._progress = device, progress
         self._settings = {
             "maps": list(maps),
@@ -157,14 +158,13 @@ def share_of(recipe: Recipe, share: float) -> Recipe:
     return replace(recipe, steps=max(round(recipe.steps * share), 1), seconds=seconds)
 
 
-def train_pcnn(
-    trainer: DepthTrainer, layers: tuple[int, int], bilateral: bool, recipe: Recipe, folder: Path
-) -> PCNN:
-    """Both stages, each with checkpoints in a folder of its own, from which a run resumes."""
-    first = SRCNN(layers[0])
-    SRCNN(layers[1])  # refuses a bad number now, not after the first stage
+def train_pcnn(trainer: DepthTrainer, model: PCNN, recipe: Recipe, folder: Path) -> PCNN:
+    """Trains a new or a trained model. Each of the two stages has checkpoints in a folder of its
+    own, from which a run resumes."""
     remove_partial_files(folder)  # of the final weights
-    trainer.train_first([first], share_of(recipe, 0.35), folder / "first")
-    model = pcnn_behind(first, layers[1], bilateral)
+    trainer.train_first([model.first.requires_grad_()], share_of(recipe, 0.35), folder / "first")
+    model.first.requires_grad_(False)
+    if not model.second.tail.weight.any():  # it is new
+        model = pcnn_behind(model.first, model.config["second"], model.bilateral)
     trainer.train_second([model], share_of(recipe, 0.65), folder / "second")
     return model

@@ -66,8 +66,12 @@ class RealScenes:
         starts = np.cumsum([0, *map(len, scaled[:-1])])
         layout = [(int(start), *depth.shape) for start, depth in zip(starts, maps, strict=True)]
         self._layout = torch.tensor(layout, device=device)
+        # Under less noise than this, in levels, a map's own terraces would pass for detail.
+        quietest = [2.0 if len(np.unique(depth[::4, ::4])) <= 256 else 0.4 for depth in maps]
+        self._quietest = torch.tensor(quietest, device=device)
 
-    def __call__(self, dice: Dice, size: int) -> Tensor:
+    def __call__(self, dice: Dice, size: int, for_sensors: bool = False) -> Tensor:
+        """Scaled for the paper's heavy noise, or `for_sensors`, whose noise is far lighter."""
         chosen = (dice.uniform() * len(self._layout)).long().clamp(max=len(self._layout) - 1)
         start, height, width = self._layout[chosen].unbind(-1)
         magnification = 1 + 5 * dice.uniform() ** 1.5
@@ -85,8 +89,10 @@ class RealScenes:
         values, weights = self._values[rows[:, None] + columns], along_y[:, None] * along_x
         depth = _interpolated(values, weights, soft=dice.chance(0.08))
 
-        # Mostly the heavy noise of the paper. Below 2 levels, 8-bit terraces would pass for detail.
-        sigma = torch.where(dice.chance(0.6), dice.log_uniform(10, 35), dice.log_uniform(2, 60))
+        if for_sensors:
+            sigma = self._quietest[chosen] * dice.log_uniform(1, 6)
+        else:
+            sigma = torch.where(dice.chance(0.6), dice.log_uniform(10, 35), dice.log_uniform(2, 60))
         return depth * (dice.sign() / sigma)
 
 
@@ -98,6 +104,12 @@ def _interpolated(values: Tensor, weights: Tensor, soft: Tensor) -> Tensor:
     surface = torch.where(vote > 0, high, low)
     weights = weights * (((values - surface).abs() < _EDGE_LEVELS) | soft)
     return (weights * values).sum((0, 1)) / weights.sum((0, 1))
+
+
+def slopes(dice: Dice, size: int) -> Tensor:
+    """Planes that rise by up to several times the noise with each pixel."""
+    rising = _turned(*_axes(size, dice.device), dice, upright=0.3)[0]
+    return rising * (dice.log_uniform(0.03, 6) * dice.chance(0.75))
 
 
 def generated_scenes(dice: Dice, size: int, shapes: int = 8) -> Tensor:
@@ -122,4 +134,7 @@ def generated_scenes(dice: Dice, size: int, shapes: int = 8) -> Tensor:
         across = (v / dice.log_uniform(0.7, size)) ** 2
         inside = torch.where(dice.chance(0.5), along + across, along.maximum(across)) < 1
         depth = torch.where(inside & (dice.uniform() < crowd), surface(u, v), depth)
-    return depth + 4 * slope * dice.chance(0.3) * dice.smooth_field(8, size)
+    depth = depth + 4 * slope * dice.chance(0.3) * dice.smooth_field(8, size)
+    # The last shape may be embossed: relief that stands well above the noise is not noise.
+    ripples = (u * dice.log_uniform(0.2, 1.2)).sin() * (v * dice.uniform(0, 1.2)).cos()
+    return depth + ripples * (inside * dice.chance(0.15) * dice.log_uniform(4, 30))
