@@ -54,6 +54,35 @@ def print_steps_and_slopes() -> None:
         print(f"{slope:4} a pixel: {rms(denoise_depth(with_noise(clean, 1, 0), 1) - clean):.2f}")
 
 
+def print_hard_cases() -> None:
+    (y, x), random = np.indices((240, 320)), np.random.default_rng(0)
+    waves = cv2.GaussianBlur(random.normal(size=x.shape), (0, 0), 3)
+    patch = (abs(x - 160.5) < 24) & (abs(y - 120.5) < 24)
+    relief = np.where(patch, 1000 + 10 * np.sin(0.8 * x) * np.sin(0.8 * y), 2500)
+    disparity = 20 + x / 16
+    cases = {
+        "noise 3 pixels wide": (1500 + 5 * waves / waves.std(), 1500, ...),
+        "relief alone at its distance": (with_noise(relief, 1, 0), relief, patch),
+        "terraces 16 pixels wide": (np.rint(33000 / np.rint(disparity)), 33000 / disparity, ...),
+    }
+    print("\nRMS error, before and after")
+    for name, (noisy, clean, part) in cases.items():
+        before, after = (rms((one - clean)[part]) for one in (noisy, denoise_depth(noisy)))
+        print(f"{name:30}{before:7.2f}{after:7.2f}")
+
+    pole, wrong = (abs(x - 250) <= 1) & (abs(y - 120) < 80), x == 160
+    depth = with_noise(np.where(pole, 1200, np.where(x < 160, 1000.0, 2000.0)), 3, 0)
+    depth[wrong] = random.uniform(1100, 1900, len(x))
+    speckles = (x % 40 < 3) & (y % 40 < 3) & (abs(x - 160) > 5)
+    depth[speckles] += 300
+    wrong = wrong | speckles
+    gone = np.isnan(denoise_depth(depth, remove_outliers=True))
+    print(
+        f"\nOutliers removed: {gone[wrong].mean():.1%} of a flying column and speckles, "
+        f"{gone[~wrong].mean():.2%} of good pixels, {gone[pole].mean():.1%} of a pole"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("maps", type=Path, nargs="?", help="clean maps, for the test of holes")
@@ -61,6 +90,7 @@ def main() -> None:
     if args.maps:
         print_holes(read_clean_maps(args.maps))
     print_steps_and_slopes()
+    print_hard_cases()
 
 
 if __name__ == "__main__":

@@ -4,20 +4,38 @@ GFLOP/s counts the multiplications and additions of the networks' layers, withou
 """
 
 import argparse
+from collections.abc import Iterator
 from functools import partial
 
+import cv2
 import numpy as np
 import torch
 from timing import race
 
-from oslo_ext import PCNN, denoise_depth
+from oslo_ext import PCNN, denoise_depth, estimate_depth_noise
 from oslo_ext.cli.scenes import depth_scene
 
 
 def noisy_depth(height: int, width: int) -> np.ndarray:
+    """With noise as wide as a stereo camera's, so that the job works at all three scales."""
     clean = depth_scene(height, width).clip(0, 60_000)
-    noise = np.random.default_rng(0).normal(0, 20, clean.shape)
-    return (clean + noise * (clean > 0)).astype(np.uint16)
+    white = np.random.default_rng(0).normal(0, 1, clean.shape)
+    noise = cv2.GaussianBlur(white, (0, 0), 3)
+    return (clean + noise * (20 / noise.std()) * (clean > 0)).astype(np.uint16)
+
+
+def gpu_rows(device: torch.device | str, shrink: int = 1) -> Iterator[dict[str, object]]:
+    """From a host array to a host array, with no options, beside OpenCV's filter on the CPU."""
+    for width, height in (640, 480), (1280, 720):
+        frame = noisy_depth(height // shrink, width // shrink)
+        rivals = {
+            "ours": partial(denoise_depth, frame, device=device),
+            "ours, one estimate": partial(
+                denoise_depth, frame, estimate_depth_noise(frame, device=device), device=device
+            ),
+            "opencv": partial(cv2.bilateralFilter, frame.astype(np.float32), 17, 60, 4),
+        }
+        yield {"case": f"denoise_depth, {width}x{height}", "ms": race(rivals, device, burst_ms=50)}
 
 
 @torch.no_grad()
@@ -54,7 +72,7 @@ def main() -> None:
     print(f"{args.size} on {args.device}, {torch.get_num_threads()} threads")
     print(f"denoise_depth, noise estimated  {times['job']:8.1f} ms")
     share = times["networks"] / times["job"]
-    print(f"the two networks                {times['networks']:8.1f} ms, {share:.0%} of that")
+    print(f"the two networks, at one scale  {times['networks']:8.1f} ms, {share:.0%} of that")
     print(f"their rate                      {ours:8.1f} GFLOP/s, {ours / best:.0%} of")
     print(f"a 3x3, 128-channel convolution  {best:8.1f} GFLOP/s")
 

@@ -299,6 +299,18 @@ def test_depth_keeps_type_units_and_holes(run):
     run("depth look.jpg -o wrong.png", error="colour picture")
 
 
+def test_depth_as_float_and_without_outliers(run):
+    noisy = np.random.default_rng(0).normal(2000, 3, (40, 48)).round().astype(np.uint16)
+    noisy[5, 5], noisy[20:23, 20:23] = 65535, 900
+    save(Path("in.png"), noisy)
+    run("depth in.png -o out.png --float", error="use .tif")
+    run("depth in.png -o out.tif --float --remove-outliers --strength 1.5")
+    out, good = load(Path("out.tif")), abs(noisy - 2000.0) < 50
+    assert out.dtype == np.float32 and (out[good] % 1).any()
+    np.testing.assert_array_equal(out > 0, good)
+    assert abs(out[good] - 2000).max() < 1.5
+
+
 def test_the_largest_16_bit_depth_marks_a_hole_as_zero_does(run):
     noisy = np.random.default_rng(0).normal(2000, 30, (48, 64)).astype(np.uint16)
     holes = np.zeros(noisy.shape, bool)

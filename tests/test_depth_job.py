@@ -1,12 +1,12 @@
 """denoise_depth with the shipped weights, on generated scenes."""
 
+import cv2
 import numpy as np
 import pytest
 import torch
 
-from oslo_ext import PCNN, SRCNN, denoise_depth
-from oslo_ext.jobs import depth as depth_job
-from oslo_ext.jobs.depth_noise import estimate_noise
+from oslo_ext import PCNN, SRCNN, DepthNoise, denoise_depth, estimate_depth_noise
+from oslo_ext.jobs.devices import placed_on
 
 
 def scene(height=72, width=96):
@@ -41,14 +41,11 @@ def test_every_shipped_network_works():
         assert rms(denoise_depth(with_noise(clean, 20), 20, model=model) - clean) < 20 / 5
 
 
-def test_the_callers_model_stays_on_its_device(monkeypatch):
-    seen = []
-    monkeypatch.setattr(depth_job, "pick_device", torch.device)
-    monkeypatch.setattr(depth_job, "_change", lambda d, _, model, __: seen.append(model) or 0 * d)
+def test_the_callers_model_stays_on_its_device():
     model = PCNN.pretrained()
-    for device in ("meta", "cpu"):
-        denoise_depth(scene(9, 9), 20, model=model, device=device)
-    assert seen[0].first.head.weight.is_meta and seen[1] is model
+    denoise_depth(scene(9, 9), 20, model=model)
+    assert placed_on(torch.device("meta"), model).first.head.weight.is_meta
+    assert placed_on(torch.device("cpu"), model) is model
     assert all(weight.is_cpu for weight in model.parameters())
 
 
@@ -130,7 +127,7 @@ def test_no_pixel_becomes_a_hole():
 @pytest.mark.parametrize("sigma", [1, None])
 def test_tiny_maps(shape, sigma):
     noisy = with_noise(np.full(shape, 100.0), 1)
-    out = denoise_depth(noisy, sigma, fill_holes=True)
+    out = denoise_depth(noisy, sigma, remove_outliers=True, fill_holes=True)
     assert out.shape == shape and (abs(out - 100) < 3).all()
 
 
@@ -145,9 +142,101 @@ def test_maps_without_noise_or_without_depth_come_back_unchanged():
 
 def test_noise_that_grows_with_distance_is_measured():
     clean = np.broadcast_to(np.linspace(1000, 4000, 300), (200, 300))
-    curve = estimate_noise(with_noise(clean, 2e-6 * clean**2))
-    np.testing.assert_allclose(curve.sigmas, 2e-6 * curve.depths**2, rtol=0.15)
-    np.testing.assert_allclose(curve.to_depth(curve.to_noise_units(clean)), clean)
+    noise = estimate_depth_noise(with_noise(clean, 2e-6 * clean**2))
+    np.testing.assert_allclose(noise.at(clean[0, 10:-10]), 2e-6 * clean[0, 10:-10] ** 2, rtol=0.15)
+    assert noise.wide == (0, 0)
+    depths = torch.arange(500, 5000).double()
+    units, sigma = noise.in_noise_units(depths)
+    np.testing.assert_allclose(units.diff() * sigma[1:], 1, rtol=3e-3)
+    np.testing.assert_allclose(sigma, noise.at(depths.numpy()))
+
+
+def test_clutter_is_not_noise():
+    random, clean = np.random.default_rng(0), np.full((120, 160), 2000.0)
+    for x, y, depth in random.integers((0, 0, 1800), (160, 120, 2200), (120, 3)).tolist():
+        cv2.circle(clean, (x, y), 11, depth, -1)
+    assert estimate_depth_noise(with_noise(clean, 1)).sigmas == pytest.approx((1, 1), rel=0.15)
+
+
+def test_noise_is_measured_along_scan_lines():
+    noisy = with_noise(scene(), 20)
+    noisy[1::2] = 0
+    assert estimate_depth_noise(noisy).sigmas == pytest.approx((20, 20), rel=0.1)
+
+
+@pytest.mark.parametrize("enlarged", [False, True])
+def test_noise_that_is_many_pixels_wide_is_removed(enlarged):
+    white = with_noise(np.zeros((120, 160)), 1)
+    wide = cv2.resize(white[:30, :40], (160, 120)) if enlarged else cv2.GaussianBlur(white, None, 3)
+    assert rms(denoise_depth(1500 + 5 * wide / wide.std()) - 1500) < 1.5
+
+
+@pytest.mark.parametrize("distance", [1000, 4000])
+def test_relief_that_is_alone_at_its_distance_is_not_noise(distance):
+    y, x = np.indices((240, 320))
+    patch = (abs(x - 160.5) < 24) & (abs(y - 120.5) < 24)
+    clean = np.where(patch, distance + 10 * np.sin(0.8 * x) * np.sin(0.8 * y), 2500)
+    assert estimate_depth_noise(with_noise(clean, 1)).sigmas == pytest.approx((1, 1), rel=0.05)
+
+
+def test_wide_terraces_count_as_half_their_height():
+    x = np.indices((60, 320))[1]
+    noise = estimate_depth_noise(np.rint(33000 / np.rint(20 + x / 16)))
+    depths = np.array([900, 1500])
+    np.testing.assert_allclose(noise.at(depths), depths**2 / 33000 / 2, rtol=0.1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_map_has_an_estimate(seed):
+    random = np.random.default_rng(seed)
+    depth = random.normal(0, 1, random.integers(1, 70, 2))
+    depth = cv2.GaussianBlur(depth, None, random.choice([0.1, 1, 4])).cumsum(seed % 2)
+    depth = (depth.round(random.integers(3)) + 200) * random.choice([1e-200, 1, 1e300])
+    depth[random.random(depth.shape) < random.choice([0, 0.3, 0.8])] = random.choice([0, 1.7e308])
+    assert max(estimate_depth_noise(depth).sigmas) <= depth.max()
+
+
+def test_strength_multiplies_the_noise():
+    noisy = with_noise(scene(30, 40), 20)
+    assert np.array_equal(denoise_depth(noisy, 10, strength=2), denoise_depth(noisy, 20))
+    assert np.array_equal(denoise_depth(noisy, strength=0), noisy)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16, torch.int32], ids=str)
+def test_a_batch_of_tensors_is_each_frame_alone(dtype):
+    frames = np.stack([with_noise(scene(30, 40), sigma) for sigma in (5, 30)])[:, None]
+    place = "cuda" if torch.cuda.is_available() else "cpu"
+    batch, valid = torch.from_numpy(frames).to(dtype), ~scattered((30, 40), 0.05)
+    given = batch.to(place, copy=True)
+    out = denoise_depth(given, valid=torch.from_numpy(valid), fill_holes=True)
+    assert (out.dtype, out.shape, out.device) == (dtype, batch.shape, given.device)
+    assert np.array_equal(given.cpu().numpy(), batch.numpy())
+    for ours, frame in zip(out.cpu().numpy()[:, 0], batch.numpy()[:, 0], strict=True):
+        np.testing.assert_array_equal(ours, denoise_depth(frame, valid=valid, fill_holes=True))
+
+
+def test_one_estimate_serves_a_stream():
+    frames = np.stack([with_noise(scene(), 20, seed) for seed in range(3)])
+    assert estimate_depth_noise(frames).sigmas == pytest.approx((20, 20), rel=0.1)
+    noise = estimate_depth_noise(frames[0])
+    assert np.array_equal(denoise_depth(frames[:2], noise)[0], denoise_depth(frames[0]))
+    with pytest.raises(ValueError, match="both positive"):
+        DepthNoise((1, 2), (0, 1))
+
+
+@pytest.mark.parametrize(("sigma", "dtype"), [(0, "u2"), (3, "u2"), (10, "f4")])
+def test_flying_pixels_and_speckles_go_and_a_pole_stays(sigma, dtype):
+    y, x = np.indices((120, 160))
+    clean = np.where(x < 80, 1000 + y, 2000 + 40 * (x - 80).clip(50))  # ends in a steep slope
+    clean[20:100, 100:103] = 1200
+    depth, wrong = with_noise(clean, sigma), x == 80
+    depth[wrong] = np.random.default_rng(2).uniform(1300, 3800, 120)
+    for top, left, height in (10, 10, 200), (60, 40, -300), (90, 115, 900):
+        depth[top : top + 3, left : left + 3] += height
+        wrong[top : top + 3, left : left + 3] = True
+    out = denoise_depth(depth.astype(dtype), strength=0, remove_outliers=True)
+    np.testing.assert_array_equal(~(out > 0), wrong)
+    np.testing.assert_array_equal(out[~wrong], depth.astype(dtype)[~wrong])
 
 
 def test_a_structured_light_sensors_terraces_are_smoothed():
@@ -171,6 +260,8 @@ def test_small_holes_are_filled_from_one_side():
     ("arguments", "message"),
     [
         ((np.ones((4, 4, 3)),), "height, width"),
+        ((np.ones(4),), "height, width"),
+        ((torch.ones(4, 4).bool(),), "integers or floats"),
         (([[1.0]],), "NumPy array"),
         ((np.ones((4, 4), bool),), "integers or floats"),
         ((np.ones((4, 4)), -1), "sigma"),

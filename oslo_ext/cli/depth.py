@@ -16,7 +16,8 @@ from .tasks import Task
 EXAMPLES = """\
 oslo-ext depth frame.png -o smooth.png --preview compare.png
 oslo-ext depth disparity.pfm -o clean.pfm --sigma 0.5
-oslo-ext depth frames/ -o clean/ --fill-holes
+oslo-ext depth frames/ -o clean/ --remove-outliers --fill-holes
+oslo-ext depth frame.png -o smooth.tif --float --strength 1.5
 """
 
 
@@ -24,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file_arguments(parser)
     add = parser.add_argument
     add("--sigma", type=non_negative, help="the noise in the file's own units (default: measured)")
+    add("--strength", type=non_negative, default=1, help="multiplies the noise (default: 1)")
+    add("--remove-outliers", action="store_true", help="turn flying pixels and speckles into holes")
+    add("--float", action="store_true", help="write float32, which rounding does not terrace")
     add("--fill-holes", action="store_true", help="fill small holes, from one side of an edge")
     add("--weights", metavar="FILE", help="from `oslo-ext train depth` (default: the shipped ones)")
 
@@ -33,6 +37,11 @@ class _DepthMap:
         from ..files.depth import check_depth_output, read_depth
 
         self.args, self.file = args, read_depth(task.source)
+        values = self.file.values
+        # Some sensors and data sets mark "no return" with the largest value, not with zero.
+        self.marked = values == 65535 if values.dtype.name == "uint16" else False
+        if args.float:
+            self.file = self.file.as_float(holes=self.marked)
         check_depth_output(self.file, task.target)
 
     def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
@@ -40,13 +49,12 @@ class _DepthMap:
 
         from ..jobs.depth import denoise_depth
 
-        values = self.file.values
-        # Some sensors and data sets mark "no return" with the largest value, not with zero.
-        self.marked = values == 65535 if values.dtype == np.uint16 else False
-        self.before = np.where(self.marked, 0, values)
+        self.before = np.where(self.marked, 0, self.file.values)
         self.result = denoise_depth(
             self.before,
             self.args.sigma,
+            strength=self.args.strength,
+            remove_outliers=self.args.remove_outliers,
             fill_holes=self.args.fill_holes,
             model=model,
             device=device,

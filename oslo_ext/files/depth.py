@@ -1,7 +1,7 @@
 """Depth maps, in the type and the units that their files have."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +9,28 @@ import numpy as np
 from .image import ImageFile
 
 SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".pnm", ".pfm", ".npy", ".exr")
+_HOLDERS = {
+    "uint8": ".png, .tif or .npy",
+    "uint16": ".png, .tif or .npy",
+    "float32": ".tif, .pfm, .exr or .npy",
+}
 
 
 @dataclass(frozen=True)
 class DepthFile:
     values: np.ndarray  # (H, W) as stored: a PFM's scale field is kept, and not applied
     image: ImageFile
+
+    def as_float(self, holes: np.ndarray | bool = False) -> "DepthFile":
+        """As if an integer file held float32 in the same units, with 0 in `holes`."""
+        if self.values.dtype.kind == "f":
+            return self
+        stored, alpha = self.image.stored, self.image.stored.alpha
+        if alpha is not None:
+            alpha = (alpha / self.image.white).astype(np.float32)
+        stored = replace(stored, pixels=stored.pixels.astype(np.float32), alpha=alpha, white=None)
+        values = np.where(holes, 0, self.values).astype(np.float32)
+        return DepthFile(values, replace(self.image, stored=stored))
 
 
 def read_depth(path: str | os.PathLike[str]) -> DepthFile:
@@ -36,7 +52,7 @@ def check_depth_output(depth: DepthFile, path: Path) -> None:
     """Refuses a format that would change the values."""
     format, dtype = depth.image.output_format(path), depth.values.dtype
     if not format.exact or dtype.name not in format.dtypes:
-        remedy = ".png, .tif or .npy" if dtype.name in ("uint8", "uint16") else ".npy"
+        remedy = _HOLDERS.get(dtype.name, ".npy")
         raise ValueError(f"{path}: {format.name} cannot hold {dtype} depths exactly: use {remedy}")
 
 

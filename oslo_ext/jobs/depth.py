@@ -1,77 +1,85 @@
-"""Denoises a depth map."""
+"""Denoises depth maps."""
+
+import math
+from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from ..models.pcnn import PCNN
 from ..models.srcnn import DepthDenoiser
-from .arrays import add_change, check_sigma, real_array
-from .depth_holes import default_valid, fill_small_holes
-from .depth_noise import NoiseCurve, estimate_noise
-from .devices import pick_device, placed_on, shipped_on
+from .arrays import check_sigma
+from .depth_frames import DepthFrames
+from .depth_holes import small_hole_sources
+from .depth_noise import SCALES, DepthNoise, measure_noise
+from .depth_outliers import find_outliers
+from .devices import placed_on, shipped_on
+
+Depth = TypeVar("Depth", np.ndarray, Tensor)
 
 # Times the noise. Beyond it lie only markers of "no data", which float32 may not hold.
 _LARGEST = 1e30
+_WORTH_A_PASS = 0.1  # of the noise, left at a coarser scale
 
 
+@torch.no_grad()
 def denoise_depth(
-    depth: np.ndarray,
-    sigma: float | None = None,
-    valid: np.ndarray | None = None,
+    depth: Depth,
+    sigma: float | DepthNoise | None = None,
+    valid: np.ndarray | Tensor | None = None,
     *,
+    strength: float = 1.0,
+    remove_outliers: bool = False,
     fill_holes: bool = False,
     model: DepthDenoiser | None = None,
     device: str | torch.device | None = None,
-) -> np.ndarray:
-    """Denoises (height, width) depths or disparities in any unit. Returns the same shape and dtype.
+) -> Depth:
+    """Denoises depths or disparities in any unit: an array or a tensor of (height, width), or a
+    batch of (..., height, width). Returns the same kind, shape, dtype and device, with no gradient.
 
     Holes stay as they are, and never pull on their neighbours.
 
     Args:
-        sigma: the noise's standard deviation, in the units of `depth`. None measures it, as a
-            function of distance.
+        sigma: the noise's standard deviation, in the units of `depth`, or what
+            `estimate_depth_noise` found. None measures each frame's own noise.
         valid: true where a pixel holds a measurement. By default, where it is positive. A pixel
             that is not finite, or is masked in a masked array, is always a hole.
+        strength: multiplies the noise: more is smoother, and 0 smooths nothing.
+        remove_outliers: turns flying pixels and speckles into holes: 0, or NaN among floats.
         fill_holes: fills holes up to 16 pixels wide from their nearest valid pixels.
         model: by default the shipped PCNN. Yours is left as it is, and copied if it is elsewhere.
-        device: by default a GPU if there is one.
+        device: where the work is done: by default a tensor's own, or else a GPU if there is one.
     """
-    result = real_array(depth, "depth").copy()
-    plain = np.asarray(result)
-    if plain.ndim != 2:
-        raise ValueError(f"a depth map is (height, width), not {plain.shape}")
-    check_sigma(sigma)
-    device = pick_device(device)
-    model = _model_on(device, model)
-    known = _known(plain, valid) & ~np.ma.getmaskarray(depth)
-    if not known.any():
-        return result
-
-    values = np.where(known, plain.astype(np.float64), np.nan)
-    with np.errstate(over="ignore", invalid="ignore"):  # at markers near the largest float
-        if sigma is None:
-            noise = estimate_noise(values)
-        else:
-            noise = NoiseCurve.constant(values, sigma) if sigma else None
-        if noise is not None:
-            add_change(plain, _change(values, noise, model, device))
-    if valid is None:  # no pixel may turn into a hole
-        np.copyto(plain, np.asarray(depth), where=known & (plain <= 0))
-    if fill_holes:
-        fill_small_holes(plain, known)
-    return result
+    if not 0 <= strength < math.inf:
+        raise ValueError(f"strength must be a finite number, zero or more, not {strength}")
+    if sigma is not None and not isinstance(sigma, DepthNoise):
+        check_sigma(sigma)
+        sigma = DepthNoise(sigmas=(float(sigma), float(sigma)))
+    frames = DepthFrames(depth, valid, device)
+    model = _model_on(frames.values.device, model)
+    for index, frame in enumerate(frames.values if frames.values.numel() else ()):
+        noise = measure_noise(frame[None]) if sigma is None else sigma
+        if remove_outliers:
+            frames.make_holes(index, _outliers(frame, noise))
+        if noise.sigmas[0] * strength:
+            frames.move(index, _change(frame, noise.scaled(strength), model))
+        if fill_holes:
+            frames.copy_pixels(index, small_hole_sources(~frame.isnan().cpu().numpy()))
+    return frames.like(depth)
 
 
-def _known(depth: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
-    if valid is None:
-        return default_valid(depth)
-    valid = np.asarray(valid)
-    if valid.shape != depth.shape or valid.dtype.kind not in "bui":
-        raise ValueError(
-            f"valid must be booleans of the depth map's shape, {depth.shape}, "
-            f"not {valid.dtype} of shape {valid.shape}"
-        )
-    return (valid != 0) & np.isfinite(depth)
+@torch.no_grad()
+def estimate_depth_noise(
+    depth: np.ndarray | Tensor,
+    valid: np.ndarray | Tensor | None = None,
+    *,
+    device: str | torch.device | None = None,
+) -> DepthNoise:
+    """The noise of a frame, or of a batch as a whole. Give it to `denoise_depth` as `sigma`, and
+    every frame of a stream is treated alike. The arguments are those of `denoise_depth`."""
+    return measure_noise(DepthFrames(depth, valid, device).values)
 
 
 def _model_on(device: torch.device, model: DepthDenoiser | None) -> DepthDenoiser:
@@ -82,12 +90,32 @@ def _model_on(device: torch.device, model: DepthDenoiser | None) -> DepthDenoise
     return placed_on(device, model)
 
 
-def _change(
-    depth: np.ndarray, noise: NoiseCurve, model: DepthDenoiser, device: torch.device
-) -> np.ndarray:
-    units = noise.to_noise_units(depth)
-    units[abs(units) > _LARGEST] = np.nan
-    noisy = torch.from_numpy(units.astype(np.float32)).to(device)
-    with torch.no_grad():
-        change = model.denoise(noisy[None, None])[0, 0] - noisy
-    return noise.to_depth(units + change.cpu().numpy()) - depth
+def _in_noise_units(frame: Tensor, noise: DepthNoise) -> tuple[Tensor, Tensor | float]:
+    """As float32 around zero, so that an offset costs no precision; and the noise at each pixel."""
+    units, sigma = noise.in_noise_units(frame)
+    sample = units.flatten()[:: units.numel() // 2000 | 1]
+    units = units - sample.nanmedian(0).values.nan_to_num()
+    return units.float().where(units.abs() < _LARGEST, math.nan), sigma
+
+
+def _outliers(frame: Tensor, noise: DepthNoise) -> np.ndarray:
+    if not noise.sigmas[0]:  # then only rounding is not a jump
+        least = float(frame.abs().nanmedian().nan_to_num()) * 1e-3 or 1.0
+        noise = DepthNoise(sigmas=(least, least))
+    return find_outliers(_in_noise_units(frame, noise)[0].cpu().numpy())
+
+
+def _change(frame: Tensor, noise: DepthNoise, model: DepthDenoiser) -> Tensor:
+    """The networks reach about 25 pixels, and a sensor's waves are wider. So they run on the whole
+    frame, and then on every third and every ninth pixel of the result."""
+    noisy, sigma = _in_noise_units(frame, noise)
+    with torch.autocast(noisy.device.type, torch.float16, enabled=noisy.is_cuda):
+        smooth = model.denoise(noisy[None, None])
+        for scale, left in zip(SCALES[1:], noise.wide, strict=True):
+            if left > _WORTH_A_PASS and min(noisy.shape) > scale:
+                coarse = smooth[..., scale // 2 :: scale, scale // 2 :: scale] / left
+                change = ((model.denoise(coarse) - coarse) * left).nan_to_num()
+                change = functional.pad(change, (0, 1, 0, 1), "replicate")
+                change = functional.interpolate(change, scale_factor=scale, mode="bicubic")
+                smooth = smooth + change[..., : len(noisy), : noisy.shape[1]]
+    return (smooth[0, 0] - noisy).double() * sigma

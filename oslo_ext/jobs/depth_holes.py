@@ -21,11 +21,15 @@ def nearest_valid(depth: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.
     return by_label[labels], distance
 
 
-def fill_small_holes(depth: np.ndarray, valid: np.ndarray) -> None:
-    """In place. Each pixel copies the nearest valid one, so it never lies between two surfaces."""
-    nearest, distance = nearest_valid(depth, valid)
+def small_hole_sources(valid: np.ndarray) -> np.ndarray:
+    """The flat index of the pixel that each one copies: in a small hole the nearest valid one, so
+    that it never lies between two surfaces, and elsewhere its own."""
+    own = np.arange(valid.size).reshape(valid.shape)
+    if not valid.any():
+        return own
+    nearest, distance = nearest_valid(own, valid)
     count, holes = cv2.connectedComponents((~valid).astype(np.uint8), connectivity=4)
     holes = np.asarray(holes, np.int32)
     small = np.ones(count, bool)
     small[holes[distance > SMALL_HOLE_RADIUS]] = False
-    np.copyto(depth, nearest, where=small[holes] & ~valid)
+    return np.where(small[holes] & ~valid, nearest, own)

@@ -1,112 +1,198 @@
-"""How a depth map's noise grows with distance, measured from the map itself."""
+"""A depth map's noise: how it grows with distance and how wide it is, measured from the map itself.
 
-from dataclasses import dataclass
+The map is sampled in tiles of 11x11 points, at each of the scales that the job works at. Sums that
+are zero on a plane give each tile's roughness, and the smoother tiles are taken to hold only noise.
+The device reduces the tiles to a few thousand numbers, and the host fits the law to those.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
 
-# Each is (row, column, weight) for a sum that is zero on a plane and keeps white noise's size. The
-# first spans three pixels, since a sensor's noise is correlated; the others serve small maps.
-_STENCILS = (
-    ((0, 0, 0.5), (0, 3, -0.5), (3, 0, -0.5), (3, 3, 0.5)),
-    ((0, 0, 6**-0.5), (0, 1, -2 * 6**-0.5), (0, 2, 6**-0.5)),
-    ((0, 0, 6**-0.5), (1, 0, -2 * 6**-0.5), (2, 0, 6**-0.5)),
-)
-_MAX_SAMPLES, _BANDS = 100_000, 16
-_ENOUGH = 400  # samples to measure a sigma from
+SCALES = (1, 3, 9)  # pixels from one point to the next
+_TILES, _SIDE, _SPAN = 768, 11, 3  # a sum spans three points, since a sensor's noise is correlated
+_ENOUGH = 8  # sums to give a tile a roughness, and tiles to give a map one
+_QUIET = 0.25  # the share of tiles that is trusted to have no edges or relief
+_GROWTHS = np.geomspace(1, 20, 40)[:, None]  # candidates for the square root of far over near noise
 
 
 @dataclass(frozen=True)
-class NoiseCurve:
-    """The noise is `sigmas` at `depths`, which ascend. Between two it is their mean, and beyond the
-    ends it stays as it is there."""
+class DepthNoise:
+    """The noise is `sigmas` at the two `depths`, and stays as it is beyond them. Between them its
+    square root is a straight line, which fits both a constant and the z² of triangulation.
 
-    depths: np.ndarray
-    sigmas: np.ndarray
+    `wide` is the part of it that is left for every third and every ninth pixel, as multiples.
+    """
 
-    @classmethod
-    def constant(cls, depth: np.ndarray, sigma: float) -> "NoiseCurve":
-        """Anchored among the depths, which have NaN for holes, so that an offset costs nothing."""
-        known = depth[~np.isnan(depth)]
-        middle = np.median(known[:: len(known) // 1000 + 1])
-        return cls(np.array([middle]), np.array([float(sigma)]))
+    depths: tuple[float, float] = (0.0, 0.0)
+    sigmas: tuple[float, float] = (0.0, 0.0)
+    wide: tuple[float, float] = (0.0, 0.0)
 
-    def to_noise_units(self, depth: np.ndarray) -> np.ndarray:
-        """Stretches depth so that the noise is 1 everywhere."""
-        return _broken_line(depth, self.depths, self._units(), 1 / self.sigmas)
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, self.depths)) or self.depths[0] > self.depths[1]:
+            raise ValueError(f"depths must be finite, the nearer first, not {self.depths}")
+        sizes = (*self.sigmas, *self.wide)
+        if not all(0 <= one < math.inf for one in sizes) or any(self.sigmas) != all(self.sigmas):
+            raise ValueError(f"sigmas must be both positive or both 0, and wide 0 or more: {self}")
 
-    def to_depth(self, units: np.ndarray) -> np.ndarray:
-        return _broken_line(units, self._units(), self.depths, self.sigmas)
+    def at(self, depth: np.ndarray) -> np.ndarray:
+        return np.interp(depth, self.depths, np.sqrt(self.sigmas)) ** 2
 
-    def _units(self) -> np.ndarray:
-        lengths = np.diff(self.depths) * 2 / (self.sigmas[1:] + self.sigmas[:-1])
-        units = np.concatenate([[0], lengths.cumsum()])
-        return units - units[len(units) // 2]
+    def scaled(self, factor: float) -> "DepthNoise":
+        return replace(self, sigmas=(self.sigmas[0] * factor, self.sigmas[1] * factor))
 
-
-def _broken_line(x: np.ndarray, xs: np.ndarray, ys: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    if len(xs) == 1:
-        return (x - xs[0]) * slopes[0] + ys[0]
-    beyond = x - x.clip(xs[0], xs[-1])
-    return np.interp(x, xs, ys) + beyond * np.where(beyond < 0, slopes[0], slopes[-1])
-
-
-def estimate_noise(depth: np.ndarray) -> NoiseCurve | None:
-    """From float64 (height, width) with NaN for holes. None if it shows no noise."""
-    samples = _samples(depth, _STENCILS[0])
-    if samples.shape[1] < _ENOUGH:
-        samples = np.hstack([_samples(depth, stencil) for stencil in _STENCILS])
-    if samples.shape[1] < 8:
-        return None
-    samples = samples[:, samples[0].argsort()]
-    bands = np.split(samples, _band_starts(samples[0]), axis=1)
-    depths = np.array([band[0, band.shape[1] // 2] for band in bands])
-    sigmas = np.array([_band_sigma(*band[1:]) for band in bands])
-    noisy = sigmas > 4 * np.spacing(abs(depths))
-    if 2 * noisy.sum() <= len(bands) - 1 or not noisy.any():
-        return None
-    depths, sigmas = depths[noisy], sigmas[noisy]
-    # A band full of leaves or wires is no noisier than its neighbours.
-    sigmas[1:-1] = np.median([sigmas[:-2], sigmas[1:-1], sigmas[2:]], 0)
-    return NoiseCurve(depths, sigmas)
+    def in_noise_units(self, depth: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Depth stretched so that its noise is 1 everywhere, and the noise at each pixel."""
+        (near, far), (low, high) = self.depths, map(math.sqrt, self.sigmas)
+        if near == far or low == high:
+            return depth / self.sigmas[0], self.sigmas[0]
+        within = depth.clamp(near, far)
+        beyond, within = depth - within, within - near
+        root = within * ((high - low) / (far - near)) + low
+        return (within / low + beyond / root) / root, root.square()
 
 
-def _band_starts(depths: np.ndarray) -> list[int]:
-    """Bands are narrow both where samples crowd and in the far distance, where they are few and
-    the noise grows fastest. Equal depths stay in one band."""
-    by_count = depths[np.arange(_BANDS) * len(depths) // _BANDS]
-    by_depth = np.linspace(depths[len(depths) // 500], depths[-1 - len(depths) // 500], _BANDS)
-    starts = [0]
-    for start in np.unique(np.searchsorted(depths, np.concatenate([by_count, by_depth]))):
-        if min(start - starts[-1], len(depths) - start) >= _ENOUGH:
-            starts.append(int(start))
-    return starts[1:]
+class _Tiles(NamedTuple):
+    """Each is (scales, tiles), and NaN where a tile has too few valid points."""
+
+    depth: np.ndarray
+    roughness: np.ndarray
+    finest: np.ndarray  # the roughness from one point to the next
+    finest_mean: np.ndarray  # the same from mean sizes, which an edge raises far less than squares
+    along_lines: np.ndarray  # the same within rows and within columns, for maps of single lines
+    step: np.ndarray  # the mean size of the steps between points that differ
+    moving: np.ndarray  # the share of points that differ from the next, on the busier axis
+    climb: np.ndarray  # steps up less steps down along a line, on the steeper axis
 
 
-def _samples(depth: np.ndarray, stencil: tuple[tuple[int, int, float], ...]) -> np.ndarray:
-    """Rows of: a depth, the size of the stencil's sum there, and the step to a neighbour."""
-    down, across = stencil[-1][:2]
-    height, width = max(depth.shape[0] - down, 0), max(depth.shape[1] - across, 0)
-    stride = np.count_nonzero(depth == depth) // _MAX_SAMPLES + 1
-
-    def at(row: int, column: int) -> np.ndarray:
-        return depth[row : row + height : stride, column : column + width]
-
-    total = np.sum([weight * (at(row, column) - at(0, 0)) for row, column, weight in stencil], 0)
-    inner = at(min(down, 1), min(across, 1))
-    neighbour = at(0, 1) if across else at(1, 0)
-    samples = np.stack([inner, abs(total), abs(neighbour - at(0, 0))]).reshape(3, -1)
-    return samples[:, np.isfinite(samples).all(0)]
+def measure_noise(frames: Tensor) -> DepthNoise:
+    """From float64 (frames, height, width), with NaN for holes."""
+    if not frames.numel():
+        return DepthNoise()
+    each = torch.cat([_tile_statistics(frame) for frame in frames], 2)
+    tiles = _Tiles(*each.cpu().numpy())
+    with np.errstate(all="ignore"):  # at markers near the largest float
+        rough, terraced = _from_roughness(tiles), _from_terraces(tiles)
+    return max(rough, terraced, key=lambda noise: sum(map(math.sqrt, noise.sigmas)))
 
 
-def _band_sigma(sums: np.ndarray, steps: np.ndarray) -> float:
-    # Not from the median, which is zero where the noise is less than a quantisation step.
-    sigma = np.quantile(sums, 0.85) / 1.44
-    for _ in range(4):
-        if sigma == 0:
-            return 0.0
-        # Edges are cut off at three sigmas, which leaves 0.9866 of Gaussian noise.
-        sigma *= np.sqrt(np.mean(np.square(sums[sums <= 3 * sigma] / sigma))) / 0.9866
-    moved = steps[steps > 0]
-    if 0 < len(moved) < 0.75 * len(steps):  # terraces, which are as wrong as half their height
-        return float(np.clip(np.median(moved) / 2, sigma, 3 * sigma))
-    return float(sigma)
+@lru_cache(8)
+def _points(height: int, width: int, device: torch.device) -> Tensor:
+    """(scales, tiles, 11, 11) flat indices into a map that has one more row and column, of NaN."""
+    gap = max(math.sqrt(height * width / _TILES), 4)
+
+    def along(length: int) -> Tensor:
+        pitch, count = torch.tensor(SCALES)[:, None], min(math.ceil(length / gap), _TILES)
+        centres, extent = (torch.arange(count) + 0.5) * (length / count), pitch * (_SIDE - 1)
+        starts = (centres.long() - extent // 2).minimum(length - 1 - extent).clamp(min=0)
+        return (starts[..., None] + pitch[..., None] * torch.arange(_SIDE)).clamp(max=length)
+
+    rows, columns = along(height)[:, :, None, :, None], along(width)[:, None, :, None, :]
+    return (rows * (width + 1) + columns).flatten(1, 2).to(device)
+
+
+def _tile_statistics(frame: Tensor) -> Tensor:
+    """The fields of `_Tiles`, stacked."""
+    points = functional.pad(frame, (0, 1, 0, 1), value=math.nan).take(
+        _points(*frame.shape, frame.device)
+    )
+
+    def spread(sums: Tensor, gain: float) -> Tensor:
+        sums = sums.flatten(2)
+        squares = (sums - sums.nanmean(2, keepdim=True)).square()  # their mean is the curvature
+        count = (squares == squares).sum(2)
+        sizes = (squares.nansum(2) / count).sqrt() / gain
+        return sizes.where((count >= _ENOUGH) & (sizes < math.inf), math.nan)
+
+    down = points[:, :, _SPAN:] - points[:, :, :-_SPAN]
+    steps = torch.stack([points, points.mT], 2).diff()  # (scales, tiles, axes, lines, steps)
+    sizes, twists = steps.abs().flatten(3), steps[:, :, 0].diff(dim=2)
+    moved = (sizes > 0).sum(3)
+    fields = dict(
+        depth=points.flatten(2).nanmean(2),
+        roughness=spread(down[..., _SPAN:] - down[..., :-_SPAN], 2),
+        finest=spread(twists, 2),
+        finest_mean=twists.abs().nanmean((2, 3)) * math.sqrt(math.pi / 8),
+        along_lines=spread(steps.diff(), math.sqrt(6)),
+        step=sizes.nansum((2, 3)) / moved.sum(2),
+        moving=(moved / (sizes == sizes).sum(3)).amax(2).double(),
+        climb=steps.nan_to_num().sign().sum(4).mean(3).abs().amax(2),
+    )
+    return torch.stack([fields[name] for name in _Tiles._fields])
+
+
+def _from_roughness(tiles: _Tiles) -> DepthNoise:
+    usable = np.isfinite(tiles.roughness[0]).any()  # not in a single row, or in scan lines
+    values = tiles.roughness[0] if usable else tiles.along_lines[0]
+    noisy = values > 8 * np.spacing(abs(tiles.depth[0]))
+    if 2 * noisy.sum() <= np.isfinite(values).sum():
+        return DepthNoise()
+    # In a cluttered scene most tiles hold an edge. Terraces look like edges, but are flat between.
+    edges = (tiles.finest[0] > 1.3 * tiles.finest_mean[0]) & (tiles.moving[0] > 0.9)
+    if (noisy & ~edges).sum() >= _ENOUGH:
+        noisy &= ~edges
+    depth, roughness = tiles.depth[:, noisy], tiles.roughness[:, noisy]
+    white = _fit_law(depth[0], values[noisy])
+
+    # White noise is as rough at every span. A sensor's is rougher at the next, up to its width.
+    growth = 1 / _typical(tiles.finest[0, noisy] / white.at(depth[0]))
+    if not growth > 1.15:
+        return white
+    seen = roughness[1] > 0
+    noise = _fit_law(depth[1, seen], roughness[1, seen]) if seen.any() else white
+    fine = _typical(roughness[0] / noise.at(depth[0]))
+    if min(growth, 1 / fine) > 7.5:  # a smooth surface is nine times rougher at each scale
+        return white
+    if fine * growth**3 < 1:  # the wider tiles all hold edges
+        return replace(white.scaled(growth), wide=(math.sqrt(1 - growth**-2), 0.0))
+
+    # Few of the widest tiles are free of edges, and what goes on growing there is the scene.
+    middle, broad = (_lowest(one, 0.03) for one in roughness[1:] / noise.at(depth[1:]))
+    levelled = np.clip(4 - np.divide(broad, middle), 0, 1)
+    left = np.nan_to_num(np.sqrt([1 - fine**2, broad**2 - middle**2]) * (1, levelled))
+    return replace(noise, wide=(float(left[0]), float(left[1])))
+
+
+def _from_terraces(tiles: _Tiles) -> DepthNoise:
+    """Terraces are as wrong as half their height, however clean they are. What tells them from the
+    edges of flat objects is that step follows step in one direction."""
+    step, depth = tiles.step[0], tiles.depth[0]
+    terraced = np.isfinite(step * depth) & (tiles.moving[0] < 0.6) & (tiles.climb.max(0) > 2.5)
+    if 5 * terraced.sum() <= np.isfinite(depth).sum():
+        return DepthNoise()
+    return replace(_fit_law(depth[terraced], step[terraced] / 2), wide=(0.5, 0.0))
+
+
+def _fit_law(depth: np.ndarray, size: np.ndarray) -> DepthNoise:
+    """A regression that follows the quiet tiles, and is then scaled to the typical ones.
+
+    Noise never falls with distance, and growth has a price, so the relief of an object that is
+    alone at its distance does not pass for that distance's noise.
+    """
+    near, far = _lowest(depth, 0.005), _lowest(depth, 0.995)
+    place = ((depth - near) / (far - near or 1)).clip(0, 1)
+    errors = np.log(size) / 2 - np.log1p((_GROWTHS - 1) * place)
+    rank = int(_QUIET * len(size))
+    errors = (errors - np.partition(errors, rank)[:, rank, None]).clip(max=0.5)
+    losses = (_QUIET * errors - errors.clip(max=0)).mean(1) + 0.01 * np.log(_GROWTHS[:, 0])
+    shape = DepthNoise((near, far), (1.0, float(_GROWTHS[losses.argmin(), 0]) ** 2))
+    return shape.scaled(_typical(size / shape.at(depth)))
+
+
+def _lowest(values: np.ndarray, share: float) -> float:
+    """A quantile of the finite values, or NaN."""
+    values = values[np.isfinite(values)]
+    rank = int(share * len(values))
+    return float(np.partition(values, rank)[rank]) if len(values) else math.nan
+
+
+def _typical(roughness: np.ndarray) -> float:
+    """The RMS of the tiles that are not far rougher than the quiet ones, or NaN."""
+    kept = roughness[roughness <= 1.6 * _lowest(roughness, _QUIET)]
+    return math.sqrt(np.square(kept).mean()) if kept.any() else math.nan
