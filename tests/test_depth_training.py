@@ -61,7 +61,7 @@ def test_batches_have_unit_noise_holes_and_steps_of_every_height():
     [
         (depth_sensors.white_noise, (-0.05, 0.05), False),
         (depth_sensors.structured_light, (0.3, 0.8), True),
-        (depth_sensors.block_matching, (0.75, 1), False),
+        (depth_sensors.block_matching, (0.7, 1), False),
         (depth_sensors.whole_pixel_stereo, (0.4, 0.9), True),
         (depth_sensors.time_of_flight, (0.3, 0.8), False),
         (depth_sensors.coarser_scale, (0.5, 0.9), False),
@@ -71,7 +71,7 @@ def test_each_sensor_has_its_own_kind_of_noise(sensor, correlation, terraced):
     clean = 0.1 * torch.arange(48.0).expand(60, 48, 48)
     measured, truth = sensor(clean, Dice(torch.Generator().manual_seed(0), 60))
     error = measured - truth
-    assert 0.55 < error.std() < 1.15 and abs(error.mean()) < 0.1
+    assert 0.55 < error.std() < 1.3 and abs(error.mean()) < 0.1
     assert correlation[0] < (error[..., 1:] * error[..., :-1]).mean() / error.var() < correlation[1]
     assert ((measured.diff() == 0).float().mean() > 0.5) == terraced
 

@@ -59,24 +59,25 @@ class DepthNoise:
 
 
 class _Tiles(NamedTuple):
-    """Each is (scales, tiles), and NaN where a tile has too few valid points."""
+    """One number for each tile, or NaN where it has too few valid points."""
 
-    depth: np.ndarray
-    roughness: np.ndarray
-    finest: np.ndarray  # the roughness from one point to the next
+    depth: np.ndarray  # (scales, tiles)
+    roughness: np.ndarray  # (scales, tiles)
+    finest: np.ndarray  # the roughness from one pixel to the next
     finest_mean: np.ndarray  # the same from mean sizes, which an edge raises far less than squares
     along_lines: np.ndarray  # the same within rows and within columns, for maps of single lines
-    step: np.ndarray  # the mean size of the steps between points that differ
-    moving: np.ndarray  # the share of points that differ from the next, on the busier axis
-    climb: np.ndarray  # steps up less steps down along a line, on the steeper axis
+    step: np.ndarray  # the mean size of the steps between pixels that differ
+    moving: np.ndarray  # the share of pixels that differ from the next, on the busier axis
+    climb: np.ndarray  # the most steps one way, less those back, on a middle line at any scale
 
 
 def measure_noise(frames: Tensor) -> DepthNoise:
     """From float64 (frames, height, width), with NaN for holes."""
     if not frames.numel():
         return DepthNoise()
-    each = torch.cat([_tile_statistics(frame) for frame in frames], 2)
-    tiles = _Tiles(*each.cpu().numpy())
+    each = torch.cat([_tile_statistics(frame) for frame in frames], 1).cpu().numpy()
+    depth, roughness, rest = np.split(each, [len(SCALES), 2 * len(SCALES)])
+    tiles = _Tiles(depth, roughness, *rest)
     with np.errstate(all="ignore"):  # at markers near the largest float
         rough, terraced = _from_roughness(tiles), _from_terraces(tiles)
     return max(rough, terraced, key=lambda noise: sum(map(math.sqrt, noise.sigmas)))
@@ -104,44 +105,45 @@ def _tile_statistics(frame: Tensor) -> Tensor:
     )
 
     def spread(sums: Tensor, gain: float) -> Tensor:
-        sums = sums.flatten(2)
-        squares = (sums - sums.nanmean(2, keepdim=True)).square()  # their mean is the curvature
-        count = (squares == squares).sum(2)
-        sizes = (squares.nansum(2) / count).sqrt() / gain
+        squares = (sums - sums.nanmean(-1, keepdim=True)).square()  # their mean is the curvature
+        count = (squares == squares).sum(-1)
+        sizes = (squares.nansum(-1) / count).sqrt() / gain
         return sizes.where((count >= _ENOUGH) & (sizes < math.inf), math.nan)
 
     down = points[:, :, _SPAN:] - points[:, :, :-_SPAN]
-    steps = torch.stack([points, points.mT], 2).diff()  # (scales, tiles, axes, lines, steps)
-    sizes, twists = steps.abs().flatten(3), steps[:, :, 0].diff(dim=2)
-    moved = (sizes > 0).sum(3)
-    fields = dict(
-        depth=points.flatten(2).nanmean(2),
-        roughness=spread(down[..., _SPAN:] - down[..., :-_SPAN], 2),
-        finest=spread(twists, 2),
-        finest_mean=twists.abs().nanmean((2, 3)) * math.sqrt(math.pi / 8),
-        along_lines=spread(steps.diff(), math.sqrt(6)),
-        step=sizes.nansum((2, 3)) / moved.sum(2),
-        moving=(moved / (sizes == sizes).sum(3)).amax(2).double(),
-        climb=steps.nan_to_num().sign().sum(4).mean(3).abs().amax(2),
+    steps = torch.stack([points[0], points[0].mT], 1).diff()  # (tiles, axes, lines, steps)
+    sizes, twists = steps.abs().flatten(2), steps[:, 0].diff(dim=1).flatten(1)
+    moved = (sizes > 0).sum(2)
+    middle_lines = torch.stack([points[:, :, _SIDE // 2], points[..., _SIDE // 2]])
+    return torch.stack(
+        [
+            *points.nanmean((2, 3)),
+            *spread((down[..., _SPAN:] - down[..., :-_SPAN]).flatten(2), 2),
+            spread(twists, 2),
+            twists.abs().nanmean(1) * math.sqrt(math.pi / 8),
+            spread(steps.diff().flatten(1), math.sqrt(6)),
+            sizes.nansum((1, 2)) / moved.sum(1),
+            (moved / (sizes == sizes).sum(2)).amax(1).double(),
+            middle_lines.diff().nan_to_num().sign().sum(3).abs().amax((0, 1)),
+        ]
     )
-    return torch.stack([fields[name] for name in _Tiles._fields])
 
 
 def _from_roughness(tiles: _Tiles) -> DepthNoise:
     usable = np.isfinite(tiles.roughness[0]).any()  # not in a single row, or in scan lines
-    values = tiles.roughness[0] if usable else tiles.along_lines[0]
+    values = tiles.roughness[0] if usable else tiles.along_lines
     noisy = values > 8 * np.spacing(abs(tiles.depth[0]))
     if 2 * noisy.sum() <= np.isfinite(values).sum():
         return DepthNoise()
     # In a cluttered scene most tiles hold an edge. Terraces look like edges, but are flat between.
-    edges = (tiles.finest[0] > 1.3 * tiles.finest_mean[0]) & (tiles.moving[0] > 0.9)
+    edges = (tiles.finest > 1.3 * tiles.finest_mean) & (tiles.moving > 0.9)
     if (noisy & ~edges).sum() >= _ENOUGH:
         noisy &= ~edges
     depth, roughness = tiles.depth[:, noisy], tiles.roughness[:, noisy]
     white = _fit_law(depth[0], values[noisy])
 
     # White noise is as rough at every span. A sensor's is rougher at the next, up to its width.
-    growth = 1 / _typical(tiles.finest[0, noisy] / white.at(depth[0]))
+    growth = 1 / _typical(tiles.finest[noisy] / white.at(depth[0]))
     if not growth > 1.15:
         return white
     seen = roughness[1] > 0
@@ -162,8 +164,8 @@ def _from_roughness(tiles: _Tiles) -> DepthNoise:
 def _from_terraces(tiles: _Tiles) -> DepthNoise:
     """Terraces are as wrong as half their height, however clean they are. What tells them from the
     edges of flat objects is that step follows step in one direction."""
-    step, depth = tiles.step[0], tiles.depth[0]
-    terraced = np.isfinite(step * depth) & (tiles.moving[0] < 0.6) & (tiles.climb.max(0) > 2.5)
+    step, depth = tiles.step, tiles.depth[0]
+    terraced = np.isfinite(step * depth) & (tiles.moving < 0.6) & (tiles.climb >= 3)
     if 5 * terraced.sum() <= np.isfinite(depth).sum():
         return DepthNoise()
     return replace(_fit_law(depth[terraced], step[terraced] / 2), wide=(0.5, 0.0))

@@ -137,4 +137,4 @@ def generated_scenes(dice: Dice, size: int, shapes: int = 8) -> Tensor:
     depth = depth + 4 * slope * dice.chance(0.3) * dice.smooth_field(8, size)
     # The last shape may be embossed: relief that stands well above the noise is not noise.
     ripples = (u * dice.log_uniform(0.2, 1.2)).sin() * (v * dice.uniform(0, 1.2)).cos()
-    return depth + ripples * (inside * dice.chance(0.15) * dice.log_uniform(4, 30))
+    return depth + ripples * (inside * dice.chance(0.2) * dice.log_uniform(4, 30))

@@ -28,11 +28,16 @@ def structured_light(clean: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
 
 
 def block_matching(clean: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
-    """Stereo: wide waves, which are higher where the scene has less texture, and round edges."""
+    """Stereo: wide waves, which are higher where the scene has less texture, and round edges. The
+    camera's own edge-preserving filter may turn slopes into small cliffs."""
     size = clean.shape[-1]
     noise = _mixture(dice, size, (0.5, 2), (1.5, 4)) * _unevenness(dice, size, 0.5)
-    truth = _softened(clean, dice.uniform(-1, 3))
-    measured = _quantised(truth + noise, dice.log_uniform(0.02, 1.5), dice)
+    truth = _softened(clean, dice.uniform(0, 3.5))
+    waves = truth + noise
+    ragged = waves + _blurred_noise(dice, size, 0.6, 2) * dice.uniform(0, 1)
+    cliffs = _quantised(ragged, dice.uniform(2.5, 8), dice) - waves
+    filtered = (dice.smooth_field(5, size) + 0.5).clamp(0, 0.8) * dice.chance(0.5)
+    measured = _quantised(waves + cliffs * filtered, dice.log_uniform(0.02, 1.5), dice)
     return measured.masked_fill(_shadows(clean, dice), math.nan), truth
 
 
@@ -54,7 +59,7 @@ def coarser_scale(clean: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
     """Every third pixel of a map that has been denoised once: only its wide noise is left."""
     size = clean.shape[-1]
     noise = _mixture(dice, size, (0.4, 1), (0.7, 2)) * _unevenness(dice, size, 0.35)
-    truth = _softened(clean, dice.uniform(-1, 1.2))
+    truth = _softened(clean, dice.uniform(-1, 1.5))
     return truth + noise, truth
 
 
