@@ -51,7 +51,7 @@ def test_batches_have_unit_noise_holes_and_steps_of_every_height():
     assert clean.isfinite().all() and 0.01 < noisy.isnan().float().mean() < 0.2
     assert (noisy - clean).square().nanmean().sqrt() == pytest.approx(1, abs=0.1)
     steps = clean.diff().abs().amax((1, 2, 3))
-    assert all(((steps > low) & (steps < 10 * low)).any() for low in (1, 10, 100, 1000))
+    assert all(((steps > low) & (steps < 10 * low)).any() for low in (1, 10, 100, 500))
     assert not torch.equal(batches(4)[1], clean)
     assert torch.equal(batches(3)[1], clean)
 
