@@ -1,6 +1,7 @@
-// The depthwise convolution on the CPU, for any window. A job is one tile of one sample for a block
-// of channels. It gathers the halo into a dense buffer that stays in L1, and then works on a line
-// of 8 outputs at a time, with a vector across channels.
+// The depthwise convolution on the CPU. A job is one tile of one sample for a block of channels. It
+// goes down the tile a line of 8 outputs at a time, with a vector across channels. It first copies
+// the line's new cells into a buffer, where they are wide and adjacent, and asks for the next
+// line's rows, so that they arrive during the arithmetic.
 #include "common/depthwise.h"
 
 #include "cpu/threads.h"
@@ -10,28 +11,28 @@ namespace {
 
 constexpr int kWidth = kDepthwiseWidth;
 
-// Channels in a block: a cache line of sums.
 template <class T>
-constexpr int kBlock = kCacheLine / sizeof(Accumulator<T>);
+constexpr int kBlock = 8 * kCacheLine / sizeof(Accumulator<T>);  // channels
 
-// Calls visit(lane, count) for each vector of a block of `channels`. A whole block has a loop of
-// its own, in which the counts are constants.
+// Buffers of cells or taps are (channels / kLanes, length, kLanes), so that a vector's are
+// adjacent.
+template <class T>
+OSLO_INLINE int64_t index_of(int channel, int length, int item) {
+  return (int64_t{channel / kLanes<T>} * length + item) * kLanes<T> + channel % kLanes<T>;
+}
+
+// Calls visit(lane, count) for each vector of `channels`. For whole vectors the count is constant.
 template <class T, class Visit>
 OSLO_INLINE void for_each_vector(int channels, Visit&& visit) {
-  if (__builtin_expect(channels == kBlock<T>, 1)) {
-    OSLO_UNROLLED
-    for (int lane = 0; lane < kBlock<T>; lane += kLanes<T>) visit(lane, kLanes<T>);
-  } else {
-    OSLO_ROLLED
-    for (int lane = 0; lane < channels; lane += kLanes<T>) {
-      visit(lane, std::min(channels - lane, kLanes<T>));
-    }
-  }
+  int lane = 0;
+  OSLO_ROLLED
+  for (; lane + kLanes<T> <= channels; lane += kLanes<T>) visit(lane, kLanes<T>);
+  if (lane < channels) visit(lane, channels - lane);
 }
 
 template <class T>
 struct Job {
-  int sample, tile, block, channel, channels;
+  int sample, tile, channel, channels;
 
   static int blocks(const Rows& x) { return ceil_div(x.channels, kBlock<T>); }
   static int64_t count(const DepthwisePass& pass, const Rows& x) {
@@ -41,175 +42,191 @@ struct Job {
   Job(const DepthwisePass& pass, const Rows& x, int64_t index)
       : sample(index / blocks(x) / pass.tiles),
         tile(index / blocks(x) % pass.tiles),
-        block(index % blocks(x)),
-        channel(block * kBlock<T>),
+        channel(index % blocks(x) * kBlock<T>),
         channels(std::min(x.channels - channel, kBlock<T>)) {}
 };
 
-// Asks, line by line, for the rows that the next tile will touch. Each of a tile's blocks asks for
-// a share of them whole, so that memory is read in order.
+// The job's channels of the row that a table names `ahead` entries later, if there is such a row.
+// It is only ever prefetched, so any other row will do.
 template <class T>
-class Prefetch {
- public:
-  Prefetch(const Rows& signal, const int32_t* table, int cells, const DepthwisePass& pass,
-           const Job<T>& job)
-      : signal_(signal), sample_(job.sample + (job.tile + 1 == pass.tiles)) {
-    const Range share = part_of(cells, job.block, Job<T>::blocks(signal));
-    next_ = table + int64_t{(job.tile + 1) % pass.tiles} * cells + share.begin;
-    end_ = next_ + (sample_ < signal.batch ? share.size() : 0);
-    row_lines_ = ceil_div(signal.channels * sizeof(T), kCacheLine);
-    step_ = ceil_div(share.size() * row_lines_, pass.height);
-  }
+OSLO_INLINE const T* upcoming(const Rows& signal, const Job<T>& job, const int32_t* entry,
+                              int ahead, const int32_t* end) {
+  const unsigned row = end - entry > ahead ? entry[ahead] : 0;
+  return signal.row<T>(job.sample, row < unsigned(signal.rows) ? row : 0) + job.channel;
+}
 
-  OSLO_INLINE void advance() {
-    for (credit_ += step_; credit_ > 0 && next_ < end_; ++next_, credit_ -= row_lines_) {
-      if (unsigned(*next_) >= unsigned(signal_.rows)) continue;
-      const char* row = reinterpret_cast<const char*>(signal_.row<T>(sample_, *next_));
-      for (int line = 0; line < row_lines_; ++line)
-        __builtin_prefetch(row + line * kCacheLine, 0, 2);
-    }
-  }
-
- private:
-  const Rows signal_;
-  const int sample_;
-  const int32_t *next_, *end_;
-  int row_lines_, step_, credit_ = 0;
-};
-
-// `halo` is (cells, kBlock).
+// Copies the cells from `first` up to `end` into `halo`.
 template <class T>
-void gather(Accumulator<T>* halo, const Rows x, const DepthwisePass& pass, const Job<T> job) {
-  const int32_t* sources = pass.halo(job.tile);
-  const T* const first_row = x.row<T>(job.sample, 0) + job.channel;
-  for (int cell = 0, cells = pass.halo_cells(); cell < cells; ++cell, halo += kBlock<T>) {
+void gather(Accumulator<T>* halo, const Rows x, const DepthwisePass& pass, const Job<T> job,
+            int first, int end) {
+  const int32_t *const sources = pass.halo(job.tile), *const table_end = pass.halo(pass.tiles);
+  const int ahead = pass.stride * pass.halo_width(), cells = pass.halo_cells();
+  for (int cell = first; cell < end; ++cell) {
     const int source = sources[cell];
-    if (__builtin_expect(source < x.rows && source >= 0, 1)) {
+    const T* const next = upcoming(x, job, sources + cell, ahead, table_end);
+    const auto copy = [&](auto&& value) OSLO_INLINE_LAMBDA {
       for_each_vector<T>(job.channels, [&](int lane, int count) OSLO_INLINE_LAMBDA {
-        store(halo + lane, load(first_row + source * x.row_stride + lane, count));
+        __builtin_prefetch(next + lane);
+        store(halo + lane * cells + cell * kLanes<T>, value(lane, count));
       });
-      continue;
+    };
+    const auto row = [&](int index, int lane, int count) OSLO_INLINE_LAMBDA {
+      return index < 0 ? Vector<T>{}
+                       : load(x.row<T>(job.sample, index) + job.channel + lane, count);
+    };
+    if (__builtin_expect(source >= x.rows, 0)) {
+      const int32_t* pair = pass.means.pairs + 2 * (source - x.rows);
+      copy([&](int lane, int count) OSLO_INLINE_LAMBDA {
+        return row(pair[0], lane, count) / 2 + row(pair[1], lane, count) / 2;
+      });
+    } else if (source >= 0) {
+      copy([&](int lane, int count) OSLO_INLINE_LAMBDA { return row(source, lane, count); });
+    } else {
+      copy([](int, int) OSLO_INLINE_LAMBDA { return Vector<T>{}; });
     }
+  }
+}
+
+// Calls visit(rows, cells, lane, count) for each vector of each line of the job's outputs. `rows`
+// are the line's in `outputs`, or null, and `cells` is the first cell of its windows.
+template <class T, class Visit>
+OSLO_INLINE void for_each_line(const Rows& x, const Rows outputs, const DepthwisePass pass,
+                               const Job<T> job, Accumulator<T>* halo, Visit&& visit) {
+  const int32_t* targets = pass.outputs(job.tile);
+  for (int y = 0, gathered = 0; y < pass.height; ++y, targets += kWidth) {
+    const int needed = halo_side(y + 1, pass.size, pass.stride) * pass.halo_width();
+    gather(halo, x, pass, job, std::exchange(gathered, needed), needed);
+    T* rows[kWidth];
+    const T* next[kWidth];
+    OSLO_UNROLLED
+    for (int i = 0; i < kWidth; ++i) {
+      rows[i] = targets[i] < 0 ? nullptr : outputs.row<T>(job.sample, targets[i]) + job.channel;
+      next[i] = upcoming(outputs, job, targets + i, kWidth, pass.outputs(pass.tiles));
+    }
+    const Accumulator<T>* const cells = halo + pass.cell(y * kWidth, 0, 0) * kLanes<T>;
     for_each_vector<T>(job.channels, [&](int lane, int count) OSLO_INLINE_LAMBDA {
-      Vector<T> mean = {};
-      for (int half = 0; half < 2 && source >= 0; ++half) {
-        const int row = pass.means.pairs[2 * (source - x.rows) + half];
-        if (row >= 0) mean += load(first_row + row * x.row_stride + lane, count) / 2;
+      if (lane * sizeof(T) % kCacheLine == 0) {
+        OSLO_UNROLLED
+        for (const T* row : next) __builtin_prefetch(row + lane);
       }
-      store(halo + lane, mean);
+      visit(rows, cells + lane * pass.halo_cells(), lane, count);
     });
   }
 }
 
-// Calls visit(place, first cell) for each place of the window of a line of outputs.
-template <class T, int kSize, class Visit>
-OSLO_INLINE void for_each_place(const Accumulator<T>* halo, int size, int halo_width,
+// Calls visit(place, cell) for each place of a line's windows, where cell(i) is what its i-th
+// output reads there. A `kSize` of 0 takes any window.
+template <class T, int kSize, int kStride, class Visit>
+OSLO_INLINE void for_each_place(const DepthwisePass& pass, const Accumulator<T>* cells,
                                 Visit&& visit) {
+  const int size = kSize ? kSize : pass.size, stride = kSize ? kStride : pass.stride;
   OSLO_ROLLED
-  for (int wy = 0; wy < size; ++wy, halo += halo_width * kBlock<T>) {
-    if constexpr (kSize > 0) {
-      OSLO_UNROLLED
-      for (int wx = 0; wx < kSize; ++wx) visit(wy * kSize + wx, halo + wx * kBlock<T>);
-    } else {
-      for (int wx = 0; wx < size; ++wx) visit(wy * size + wx, halo + wx * kBlock<T>);
-    }
+  for (int wy = 0; wy < size; ++wy, cells += halo_side(kWidth, size, stride) * kLanes<T>) {
+    const auto at = [&](int wx) OSLO_INLINE_LAMBDA {
+      visit(wy * size + wx,
+            [&](int i) OSLO_INLINE_LAMBDA { return load(cells + (i * stride + wx) * kLanes<T>); });
+    };
+    OSLO_UNROLLED
+    for (int wx = 0; wx < kSize; ++wx) at(wx);
+    for (int wx = kSize; wx < size; ++wx) at(wx);
   }
 }
 
-// `weights` is (places + 1, kBlock), with the bias last. A `kSize` of 0 takes any window.
+// `weights` has each place of the window, and then the bias.
 template <class T, int kSize, int kStride>
-void convolve(const DepthwiseArgs& args, const Job<T> job, const Accumulator<T>* halo,
+void convolve(const DepthwiseArgs& args, const Job<T> job, Accumulator<T>* halo,
               const Accumulator<T>* weights) {
   const DepthwisePass pass = args.pass;
-  const int step = (kSize ? kStride : pass.stride) * kBlock<T>;
-  T* const first_row = args.out.row<T>(job.sample, 0) + job.channel;
-  const int64_t row_stride = args.out.row_stride;
-  Prefetch<T> reads(args.x, pass.sources, pass.halo_cells(), pass, job),
-      writes(args.out, pass.targets, pass.pixels(), pass, job);
-  for (int y = 0; y < pass.height; ++y, halo += pass.halo_width() * step) {
-    const int32_t* targets = pass.outputs(job.tile) + y * kWidth;
-    for_each_vector<T>(job.channels, [&](int lane, int count) OSLO_INLINE_LAMBDA {
-      Vector<T> sums[kWidth];
-      OSLO_UNROLLED
-      for (Vector<T>& sum : sums) sum = load(weights + pass.taps() * kBlock<T> + lane);
-      for_each_place<T, kSize>(halo + lane, pass.size, pass.halo_width(),
-                               [&](int place, const Accumulator<T>* cell) OSLO_INLINE_LAMBDA {
-                                 const Vector<T> weight = load(weights + place * kBlock<T> + lane);
-                                 OSLO_UNROLLED
-                                 for (int x = 0; x < kWidth; ++x)
-                                   sums[x] += weight * load(cell + x * step);
-                               });
-      OSLO_UNROLLED
-      for (int x = 0; x < kWidth; ++x) {
-        if (targets[x] >= 0) store(first_row + targets[x] * row_stride + lane, sums[x], count);
-      }
-    });
-    reads.advance(), writes.advance();
-  }
+  for_each_line(
+      args.x, args.out, pass, job, halo,
+      [&](T* const* rows, const Accumulator<T>* cells, int lane, int count) OSLO_INLINE_LAMBDA {
+        const Accumulator<T>* const own = weights + int64_t{job.channel + lane} * (pass.taps() + 1);
+        Vector<T> sums[kWidth];
+        OSLO_UNROLLED
+        for (Vector<T>& sum : sums) sum = load(own + pass.taps() * kLanes<T>);
+        for_each_place<T, kSize, kStride>(pass, cells,
+                                          [&](int place, auto&& cell) OSLO_INLINE_LAMBDA {
+                                            const Vector<T> weight = load(own + place * kLanes<T>);
+                                            OSLO_UNROLLED
+                                            for (int i = 0; i < kWidth; ++i)
+                                              sums[i] += weight * cell(i);
+                                          });
+        OSLO_UNROLLED
+        for (int i = 0; i < kWidth; ++i) {
+          if (rows[i]) store(rows[i] + lane, sums[i], count);
+        }
+      });
 }
 
-// Adds the tile's terms to `totals`, which is laid out as `weights` is. So is `sums`, a scratch
-// array: adding tile by tile keeps the rounding errors of a long sum small.
+// Adds the tile's terms to `sums`, which is laid out as the block's weights are.
 template <class T, int kSize, int kStride>
-void correlate(const DepthwiseGradArgs& args, const Job<T> job, const Accumulator<T>* halo,
-               Accumulator<T>* sums, Accumulator<T>* totals) {
+void correlate(const DepthwiseGradArgs& args, const Job<T> job, Accumulator<T>* halo,
+               Accumulator<T>* sums) {
   const DepthwisePass pass = args.pass;
-  const int step = (kSize ? kStride : pass.stride) * kBlock<T>;
-  const int length = (pass.taps() + 1) * kBlock<T>;
-  const T* const first_row = args.grad_out.row<T>(job.sample, 0) + job.channel;
-  const int64_t row_stride = args.grad_out.row_stride;
-  Prefetch<T> reads(args.x, pass.sources, pass.halo_cells(), pass, job),
-      grad_reads(args.grad_out, pass.targets, pass.pixels(), pass, job);
-  std::fill_n(sums, length, 0);
-  for (int y = 0; y < pass.height; ++y, halo += pass.halo_width() * step) {
-    const int32_t* targets = pass.outputs(job.tile) + y * kWidth;
-    for_each_vector<T>(job.channels, [&](int lane, int count) OSLO_INLINE_LAMBDA {
-      Vector<T> grads[kWidth];
-      OSLO_UNROLLED
-      for (int x = 0; x < kWidth; ++x) {
-        grads[x] =
-            targets[x] < 0 ? Vector<T>{} : load(first_row + targets[x] * row_stride + lane, count);
-      }
-      const auto add = [&](int place, auto&& term) OSLO_INLINE_LAMBDA {
-        Accumulator<T>* const sum = sums + place * kBlock<T> + lane;
-        Vector<T> even = load(sum) + term(0), odd = term(1);
+  for_each_line(
+      args.x, args.grad_out, pass, job, halo,
+      [&](T* const* rows, const Accumulator<T>* cells, int lane, int count) OSLO_INLINE_LAMBDA {
+        Vector<T> grads[kWidth];
         OSLO_UNROLLED
-        for (int x = 2; x < kWidth; x += 2) even += term(x), odd += term(x + 1);
-        store(sum, even + odd);
-      };
-      add(pass.taps(), [&](int x) OSLO_INLINE_LAMBDA { return grads[x]; });
-      for_each_place<T, kSize>(
-          halo + lane, pass.size, pass.halo_width(),
-          [&](int place, const Accumulator<T>* cell) OSLO_INLINE_LAMBDA {
-            add(place, [&](int x) OSLO_INLINE_LAMBDA { return grads[x] * load(cell + x * step); });
-          });
-    });
-    reads.advance(), grad_reads.advance();
+        for (int i = 0; i < kWidth; ++i)
+          grads[i] = rows[i] ? load(rows[i] + lane, count) : Vector<T>{};
+        const auto add = [&](int place, auto&& cell) OSLO_INLINE_LAMBDA {
+          Accumulator<T>* const sum = sums + lane * (pass.taps() + 1) + place * kLanes<T>;
+          Vector<T> even = load(sum) + grads[0] * cell(0), odd = grads[1] * cell(1);
+          OSLO_UNROLLED
+          for (int i = 2; i < kWidth; i += 2)
+            even += grads[i] * cell(i), odd += grads[i + 1] * cell(i + 1);
+          store(sum, even + odd);
+        };
+        for_each_place<T, kSize, kStride>(pass, cells, add);
+        add(pass.taps(), [](int) OSLO_INLINE_LAMBDA { return Accumulator<T>{1}; });
+      });
+}
+
+// Adds the terms of `kCount` vectors of one row. Several at once share the cost of reading a term.
+template <class T, int kCount>
+OSLO_INLINE void add_terms(const DepthwiseArgs& args, int sample, int seam, int channel, int count,
+                           const Accumulator<T>* weights) {
+  const Seams& seams = args.seams;
+  const int length = args.weight.taps + 1;
+  T* const out = args.out.row<T>(sample, seams.rows[seam]) + channel;
+  Vector<T> sums[kCount];
+  OSLO_UNROLLED
+  for (int i = 0; i < kCount; ++i) sums[i] = load(out + i * kLanes<T>, count);
+  for (int n = seams.starts[seam]; n < seams.starts[seam + 1]; ++n) {
+    const Seams::Term term = seams.terms[n];
+    const T* const source = args.x.row<T>(sample, term.source) + channel;
+    const Accumulator<T>* const weight =
+        weights + int64_t{channel} * length + args.tap(term.tap) * kLanes<T>;
+    const Accumulator<T> share = term.halves == 1 ? 0.5 : 1;
+    OSLO_UNROLLED
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] +=
+          share * load(weight + i * kLanes<T> * length) * load(source + i * kLanes<T>, count);
+    }
   }
-  for (int i = 0; i < length; ++i) totals[i] += sums[i];
+  OSLO_UNROLLED
+  for (int i = 0; i < kCount; ++i) store(out + i * kLanes<T>, sums[i], count);
 }
 
 template <class T>
-void add_seams(const DepthwiseArgs& args, const Buffers<Accumulator<T>>& weights) {
-  const Seams& seams = args.seams;
-  const Rows x = args.x;
-#pragma omp for schedule(static, 16)
-  for (int64_t item = 0; item < int64_t{seams.count} * x.batch; ++item) {
-    const int sample = item / seams.count, seam = item % seams.count;
-    for (int channel = 0; channel < x.channels; channel += kBlock<T>) {
-      T* const out = args.out.row<T>(sample, seams.rows[seam]) + channel;
-      const Accumulator<T>* const block = weights[channel / kBlock<T>];
-      for_each_vector<T>(
-          std::min(x.channels - channel, kBlock<T>), [&](int lane, int count) OSLO_INLINE_LAMBDA {
-            Vector<T> sum = load(out + lane, count);
-            for (int n = seams.starts[seam]; n < seams.starts[seam + 1]; ++n) {
-              const Seams::Term term = seams.terms[n];
-              Vector<T> value = load(x.row<T>(sample, term.source) + channel + lane, count);
-              if (__builtin_expect(term.halves == 1, 0)) value /= 2;
-              sum += value * load(block + args.tap(term.tap) * kBlock<T> + lane);
-            }
-            store(out + lane, sum, count);
-          });
+void add_seams(const DepthwiseArgs& args, const Accumulator<T>* weights) {
+  constexpr int kSeveral = 4;
+  const int seams = args.seams.count, channels = args.x.channels;
+#pragma omp for collapse(3) schedule(static, 16)
+  for (int sample = 0; sample < args.x.batch; ++sample) {
+    for (int first = 0; first < channels; first += kBlock<T>) {
+      for (int seam = 0; seam < seams; ++seam) {
+        const int count = std::min(channels - first, kBlock<T>);
+        int lane = 0;
+        for (; lane + kSeveral * kLanes<T> <= count; lane += kSeveral * kLanes<T>) {
+          add_terms<T, kSeveral>(args, sample, seam, first + lane, kLanes<T>, weights);
+        }
+        for (; lane < count; lane += kLanes<T>) {
+          add_terms<T, 1>(args, sample, seam, first + lane, std::min(count - lane, kLanes<T>),
+                          weights);
+        }
+      }
     }
   }
 }
@@ -232,15 +249,11 @@ int threads_for(const DepthwisePass& pass, const Rows& x, const Context& context
   return int(std::clamp<int64_t>(terms >> 17, 1, context.threads));
 }
 
-// Calls work(job) for this thread's jobs, with each one's halo gathered.
+// Calls work(job) for this thread's jobs.
 template <class T, class Work>
-void for_each_job(const DepthwisePass& pass, const Rows& x, Accumulator<T>* halo, Work&& work) {
+void for_each_job(const DepthwisePass& pass, const Rows& x, Work&& work) {
   const Range part = part_of(Job<T>::count(pass, x), omp_get_thread_num(), omp_get_num_threads());
-  for (int64_t index = part.begin; index < part.end; ++index) {
-    const Job<T> job(pass, x, index);
-    gather(halo, x, pass, job);
-    work(job);
-  }
+  for (int64_t index = part.begin; index < part.end; ++index) work(Job<T>(pass, x, index));
 }
 
 }  // namespace
@@ -252,27 +265,25 @@ void run<kIsa>(const DepthwiseArgs& args, const Context& context) {
   const int threads = threads_for(pass, args.x, context), taps = pass.taps();
   visit_kernel(args.dtype, pass, [&](auto element, auto size, auto stride) {
     using T = decltype(element);
-    const int blocks = Job<T>::blocks(args.x);
-    const Buffers<Accumulator<T>> weights(context, blocks, (taps + 1) * kBlock<T>),
+    const int lanes = round_up(args.x.channels, kLanes<T>);
+    const Buffers<Accumulator<T>> weights(context, 1, int64_t{lanes} * (taps + 1)),
         halos(context, threads, pass.halo_cells() * kBlock<T>);
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
-      for (int block = 0; block < blocks; ++block) {
-        for (int lane = 0; lane < kBlock<T>; ++lane) {
-          const int channel = std::min(block * kBlock<T> + lane, args.x.channels - 1);
-          for (int place = 0; place < taps; ++place) {
-            weights[block][place * kBlock<T> + lane] = args.weight.at<T>(channel, args.tap(place));
-          }
-          weights[block][taps * kBlock<T> + lane] = args.weight.bias_at<T>(channel);
+      for (int lane = 0; lane < lanes; ++lane) {
+        Accumulator<T>* const own = weights[0] + index_of<T>(lane, taps + 1, 0);
+        const int channel = std::min(lane, args.x.channels - 1);
+        for (int place = 0; place < taps; ++place) {
+          own[place * kLanes<T>] = args.weight.at<T>(channel, args.tap(place));
         }
+        own[taps * kLanes<T>] = args.weight.bias_at<T>(channel);
       }
-      Accumulator<T>* const halo = halos[omp_get_thread_num()];
-      for_each_job<T>(pass, args.x, halo, [&](const Job<T>& job) {
-        convolve<T, size.value, stride.value>(args, job, halo, weights[job.block]);
+      for_each_job<T>(pass, args.x, [&](const Job<T>& job) {
+        convolve<T, size.value, stride.value>(args, job, halos[omp_get_thread_num()], weights[0]);
       });
 #pragma omp barrier
-      add_seams<T>(args, weights);
+      add_seams<T>(args, weights[0]);
     }
   });
 }
@@ -280,30 +291,33 @@ void run<kIsa>(const DepthwiseArgs& args, const Context& context) {
 template <>
 void run<kIsa>(const DepthwiseGradArgs& args, const Context& context) {
   const DepthwisePass& pass = args.pass;
-  const int threads = threads_for(pass, args.x, context), taps = pass.taps();
+  const int threads = threads_for(pass, args.x, context), length = pass.taps() + 1;
   visit_kernel(args.dtype, pass, [&](auto element, auto size, auto stride) {
     using T = decltype(element);
-    const int64_t length = (taps + 1) * kBlock<T>, all = Job<T>::blocks(args.x) * length;
+    const int64_t all = int64_t{round_up(args.x.channels, kLanes<T>)} * length;
     const Buffers<Accumulator<T>> totals(context, threads, all),
-        scratch(context, threads, length + pass.halo_cells() * kBlock<T>);
+        scratch(context, threads, (length + pass.halo_cells()) * kBlock<T>);
 #pragma omp parallel num_threads(threads)
     {
-      Accumulator<T>*const own = totals[omp_get_thread_num()], *const sums =
-                                                                   scratch[omp_get_thread_num()];
-      Accumulator<T>* const halo = sums + length;
-      std::fill_n(own, all, 0);
-      for_each_job<T>(pass, args.x, halo, [&](const Job<T>& job) {
-        correlate<T, size.value, stride.value>(args, job, halo, sums, own + job.block * length);
+      const int thread = omp_get_thread_num();
+      Accumulator<T>* const sums = scratch[thread];
+      std::fill_n(totals[thread], all, 0);
+      // Adding up tile by tile keeps the rounding errors of a long sum small.
+      for_each_job<T>(pass, args.x, [&](const Job<T>& job) {
+        const int count = round_up(job.channels, kLanes<T>) * length;
+        std::fill_n(sums, count, 0);
+        correlate<T, size.value, stride.value>(args, job, sums + length * kBlock<T>, sums);
+        Accumulator<T>* const total = totals[thread] + int64_t{job.channel} * length;
+        for (int i = 0; i < count; ++i) total[i] += sums[i];
       });
 #pragma omp barrier
 #pragma omp for
       for (int channel = 0; channel < args.x.channels; ++channel) {
-        for (int tap = 0; tap <= taps; ++tap) {
-          const int64_t index =
-              channel / kBlock<T> * length + tap * kBlock<T> + channel % kBlock<T>;
+        for (int tap = 0; tap < length; ++tap) {
           Accumulator<T> total = 0;
-          for (int thread = 0; thread < omp_get_num_threads(); ++thread)
-            total += totals[thread][index];
+          for (int other = 0; other < omp_get_num_threads(); ++other) {
+            total += totals[other][index_of<T>(channel, length, tap)];
+          }
           args.grad.set<T>(channel, tap, total);
         }
       }
