@@ -16,7 +16,6 @@ from samples import exif, gpano, load, random_pixels, save, save_tagged
 import oslo_ext
 from oslo_ext.cli import main
 from oslo_ext.cli.scenes import depth_scene, panorama_scene
-from oslo_ext.files.linear_light import compressed, in_compressed_range, typical_light
 from oslo_ext.models.drunet import SphereDRUNet
 
 PHOTO = random_pixels((8, 16, 3))
@@ -242,6 +241,17 @@ def test_sigma_means_the_same_at_any_bit_depth_and_alpha_is_untouched(run):
     assert load(Path("out/8.png.preview.png")).shape[1] > 1600
 
 
+def test_each_line_gives_the_sigma_or_why_nothing_changed(run):
+    save(Path("in/noisy.png"), noisy_scene()[1] * np.uint16(257))
+    save(Path("in/flat.png"), np.full((8, 16), 90, np.uint8))
+    flat, noisy, _ = run("denoise in -o out").out.splitlines()
+    assert "(unchanged: no noise" in flat
+    assert 15 < float(re.search(r"\(sigma ([\d.]+), measured", noisy)[1]) < 30
+    assert "(sigma 12, given" in run("denoise in/noisy.png -o a.png --sigma 12").out
+    assert "(unchanged: sigma is 0" in run("denoise in/noisy.png -o b.png --sigma 0").out
+    assert "warning: in/flat.png: unchanged: no noise" in run("denoise in/flat.png -o c.png -q").err
+
+
 def test_orientation_and_gpano_place_the_photo(run):
     strip = noisy_scene()[1][16:40, :96]
     save(Path("plain.png"), strip)
@@ -270,15 +280,7 @@ def test_hdr_is_denoised_at_any_exposure_and_keeps_its_sun(run):
     np.testing.assert_allclose(denoised[10:12, 30:32], 50_000, rtol=0.01)
     np.testing.assert_allclose(load(Path("out/b.pfm")), 1024 * denoised, rtol=1e-4)
     assert rms(denoised[14:], clean[14:]) < 0.9 * rms(noisy[14:], clean[14:])
-
-
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-def test_compression_of_light_is_undone(dtype):
-    light = np.array([[0, -0.01, 1e-4, 0.3, 0.5, 2, 65504, np.inf, np.nan]], dtype)
-    np.testing.assert_array_equal(in_compressed_range(light, np.copy), light, strict=True)
-    brighter = compressed(1.5 * light.astype(float), typical_light(light))
-    expected = [[0, -0.015, 1.5e-4, 0.45, 0.75, 3, 65504, np.inf, np.nan]]
-    np.testing.assert_allclose(in_compressed_range(light, lambda _: brighter), expected, rtol=2e-3)
+    np.testing.assert_allclose(denoised, oslo_ext.denoise_panorama(noisy, 16 / 255, linear=True))
 
 
 def test_depth_keeps_type_units_and_holes(run):

@@ -6,6 +6,7 @@ to 16384x8192 pixels, and FITS sky maps. The output's extension chooses its form
 
 import argparse
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _Photo:
     def __init__(self, task: Task, args: argparse.Namespace) -> None:
         from ..files.gpano import view_of
-        from ..files.linear_light import is_linear
-        from ..files.photo import output_dtype, read_photo
+        from ..files.photo import is_linear, output_dtype, read_photo
 
         if args.sigma is not None and args.sigma > 255:
             raise ValueError(
@@ -83,22 +83,18 @@ class _Photo:
         output_dtype(self.file, task.target)
 
     def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
-        from ..files.linear_light import in_compressed_range
         from ..jobs.panorama import denoise_panorama
 
-        sigma = None if self.args.sigma is None else self.args.sigma * self.file.white / 255
-        options = job_options(self.args, model, device)
-
-        def job(image: Any) -> Any:
-            return denoise_panorama(image, sigma, view=self.view, **options)
-
-        pixels = self.file.pixels
-        self.result = in_compressed_range(pixels, job) if self.linear else job(pixels)
-        return {}
+        unit = self.file.white / 255
+        sigma = None if self.args.sigma is None else self.args.sigma * unit
+        told: list[Outcome] = []
+        options = job_options(self.args, model, device) | {"view": self.view, "linear": self.linear}
+        self.result = denoise_panorama(self.file.pixels, sigma, report=told.append, **options)
+        return {"": replace(told[0], sigma=told[0].sigma / unit)}
 
     def picture(self) -> Any:
-        from ..files.linear_light import compressed, typical_light
         from ..files.preview import compare_photos
+        from ..jobs.linear_light import compressed, typical_light
 
         before, after = self.file.pixels, self.result
         if self.linear:

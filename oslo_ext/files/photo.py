@@ -5,9 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from .codecs.exr import EXR
 from .codecs.netpbm import PNM
 from .codecs.radiance import RADIANCE
 from .image import ImageFile
+
+_FAR_PAST_WHITE = 4
 
 
 def read_photo(path: str | os.PathLike[str]) -> ImageFile:
@@ -17,6 +20,15 @@ def read_photo(path: str | os.PathLike[str]) -> ImageFile:
     if dtype.kind != "f" and dtype.name not in ("uint8", "uint16"):
         raise ValueError(f"{path}: its values are {dtype}: a photo has uint8, uint16 or float ones")
     return photo
+
+
+def is_linear(photo: ImageFile) -> bool:
+    """Whether the values are light itself, as those of Radiance and OpenEXR are. Other formats with
+    floats do not say, but display values stay near 0 to 1 even with noise."""
+    pixels = photo.stored.pixels
+    if photo.format in (RADIANCE, EXR):
+        return True
+    return pixels.dtype.kind == "f" and bool(((pixels > _FAR_PAST_WHITE) & (pixels < np.inf)).any())
 
 
 def output_dtype(photo: ImageFile, path: Path) -> np.dtype:

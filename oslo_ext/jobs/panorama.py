@@ -1,6 +1,7 @@
 """Denoises an equirectangular photo on the sphere."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from ..ops.resample import photo_to_sphere, sphere_to_photo
 from .arrays import Normalised, download, fill_holes, real_array, upload
 from .blocks import MARGIN, Block
 from .devices import pick_device
+from .linear_light import in_compressed_range
 from .noise import photo_noise
 from .noise_map import resampled_noise
+from .outcome import Outcome, Report, tell
 from .sphere import bounded, check_levels, denoise_sphere, model_on, nside_step
 
 __all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma", "fitted_nside"]
@@ -34,6 +37,8 @@ def denoise_panorama(
     progress: bool = False,
     view: View | None = None,
     oversampling: float = 1.0,
+    linear: bool = False,
+    report: Report | None = None,
 ) -> np.ndarray:
     """The photo with less noise, in the same shape and dtype.
 
@@ -47,25 +52,35 @@ def denoise_panorama(
         view: what a partial panorama shows. By default the image is the whole sphere.
         oversampling: from 0.85 to 1.3, a factor on the sphere's nside. More keeps a little more
             of a very sharp photo's detail; time and memory grow with its square.
+        linear: the floats are light itself, as in an HDR file. They are denoised on a compressed
+            scale, where white is 1 and sigma is taken, and keep their total.
+        report: is told the sigma used, or why nothing changed.
     """
     if not 0.85 <= oversampling <= 1.3:
         raise ValueError(f"oversampling must be from 0.85 to 1.3, not {oversampling}")
     _check_image(image)
     check_levels(sigma, strength)
+    if linear:
+        job = partial(denoise_panorama, sigma=sigma, strength=strength, model=model, device=device)
+        job = partial(job, progress=progress, view=view, oversampling=oversampling, report=report)
+        return in_compressed_range(image, job, (view or View()).wraps)
     view = _working_view(view or View(), *image.shape[:2])
     device = pick_device(device)
     model = model_on(device, model)
     if sigma == 0 or strength == 0:
+        tell(report, Outcome(0, "given", f"{'sigma' if sigma == 0 else 'strength'} is 0"))
         return image.copy()
     with torch.no_grad():
         photo, normalised = _as_photo(image, device)
         unit = normalised.scale if normalised else 1.0
         level = float(photo_noise(photo)) if sigma is None else bounded(float(sigma) / unit)
         if level == 0:
+            tell(report, Outcome(0, "measured", "no noise was found; if it has some, give sigma"))
             return image.copy()
         width = 360 / min(_pixel_angles(view, *image.shape[:2]))
         nside = fitted_nside(width * oversampling, nside_step(model))
         result = download(_denoised(photo, level, strength, model, view, nside, progress))
+    tell(report, Outcome(level * unit, "measured" if sigma is None else "given"))
     result = result.reshape(image.shape)
     return normalised.restored(result) if normalised else result
 
@@ -139,8 +154,8 @@ def _denoised(
     noisy = photo_to_sphere(photo, nside, view, 4 if photo.is_cuda and channels == 3 else channels)
     area = math.radians(across) * math.radians(down)
     noise_map = resampled_noise(sigma, area, nside, photo.device)
-    partial = not view.wraps or view.north - view.south < _BELT
-    wanted = (lambda block: _shows(view, block)) if partial else None
+    cropped = not view.wraps or view.north - view.south < _BELT
+    wanted = (lambda block: _shows(view, block)) if cropped else None
     clean = denoise_sphere(model, noisy, noise_map, strength, wanted=wanted, progress=progress)
     knee = _KNEE * sigma * strength
     return sphere_to_photo(clean, torch.empty_like(photo), view, (photo, noisy), knee)
