@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from oslo_ext import Grid, SphereDRUNet, reorder
 from oslo_ext.geometry.faces import locate, pixel_numbers
+from oslo_ext.geometry.halo import halo_cells
 from oslo_ext.reference.indices import ring_numbers, window_rows
 
 
@@ -61,8 +62,9 @@ class Planar:
         whole = reorder(flat.repeat(1, 1, 12 // self.faces), "xy", self.order)
         return whole[..., : flat.shape[2]]
 
-    def conv(self, x: Tensor, weight: Tensor, stride: int = 1) -> Tensor:
-        return functional.conv2d(x, weight, None, stride, (weight.shape[2] - 1) // 2)
+    def conv(self, x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1) -> Tensor:
+        padding, groups = dilation * ((weight.shape[2] - 1) // 2), x.shape[1] // weight.shape[1]
+        return functional.conv2d(x, weight, None, stride, padding, dilation, groups)
 
     def shuffle(self, x: Tensor) -> Tensor:
         by_child = x.permute(0, 2, 3, 1).unflatten(3, (-1, 2, 2)).permute(0, 1, 4, 2, 5, 3)
@@ -72,29 +74,87 @@ class Planar:
 class PadConv(Planar):
     """One gather into 12 haloed faces, then channels-last conv2d; no reorder back."""
 
-    def __init__(self, grid: Grid, device: torch.device | str, scales: int = 1) -> None:
+    def __init__(
+        self, grid: Grid, device: torch.device | str, scales: int = 1, width: int = 1
+    ) -> None:
         super().__init__(grid, device)
-        self.halos = {}
+        self.halos, self.width = {}, width
         for nside in (scale.nside for scale in _scales(grid, scales)):
-            face, span = torch.arange(12, device=device), torch.arange(-1, nside + 1, device=device)
+            face, span = (
+                torch.arange(12, device=device),
+                torch.arange(-width, nside + width, device=device),
+            )
             (face, x, y), _ = locate(nside, face[:, None, None], span, span[:, None])
             rows = pixel_numbers(nside, "xy", face, x, y).flatten()
             self.halos[nside] = rows.clamp(min=0), (rows < 0).nonzero()[:, 0]
 
-    def conv(self, x: Tensor, weight: Tensor, stride: int = 1) -> Tensor:
+    def conv(self, x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1) -> Tensor:
         _, channels, nside, _ = x.shape
-        if weight.shape[2] == 3:
+        if weight.shape[2] > 2:
+            side = nside + 2 * self.width
             rows, missing = self.halos[nside]
             flat = x.permute(0, 2, 3, 1).reshape(-1, 12 * nside**2, channels)
-            x = _haloed(flat, rows, missing).view(-1, nside + 2, nside + 2, channels)
+            x = _haloed(flat, rows, missing).view(-1, side, side, channels)
             x = x.permute(0, 3, 1, 2)
-        return functional.conv2d(x, weight, None, stride)
+        return functional.conv2d(x, weight, None, stride, 0, dilation, channels // weight.shape[1])
 
 
 def _haloed(flat: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
     if len(flat) == 1:  # whole rows of a matrix are index_select's fast path
         return flat.squeeze(0).index_select(0, rows).index_fill_(0, missing, 0)
     return flat.index_select(1, rows).index_fill_(1, missing, 0)
+
+
+class HEALPixPadding(torch.nn.Module):
+    """NVIDIA's padding of `batch` spheres of faces, by name too, as one channels-last gather."""
+
+    def __init__(self, nside: int, width: int, batch: int) -> None:
+        super().__init__()
+        self.nside, self.p = nside, width
+        span = nside - 1 - torch.arange(-width, nside + width)
+        face, grid = torch.arange(12)[:, None, None], Grid(nside, "pad_xy")
+        cells = halo_cells(grid, "fill", face, span[:, None], span)
+        starts = grid.npix * torch.arange(batch)[:, None]
+        first, second = ((starts + rows.flatten()).flatten() for rows in cells[:2])
+        outside = (span < 0) | (span >= nside)
+        (halo,) = (outside[:, None] | outside).flatten().repeat(12 * batch).nonzero(as_tuple=True)
+        (mixed,) = (first != second).nonzero(as_tuple=True)
+        read = torch.cat([halo, mixed])
+        tables = {
+            "first": first,
+            "mixed": mixed,
+            "pairs": torch.stack([first[mixed], second[mixed]]),
+            "halo": read,
+            "halo_rows": torch.cat([first[halo], second[mixed]]),
+            "shares": 1 - (first != second)[read, None] / 2,
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kind = x.device.type  # cast before the gather, and not in the convolution after it
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        rows = x.permute(0, 2, 3, 1).to(dtype, memory_format=torch.contiguous_format).contiguous()
+        return _Pad.apply(rows, self.p, *self.buffers()).permute(0, 3, 1, 2)
+
+
+class _Pad(torch.autograd.Function):
+    """Its gradient scatters the halo alone, where autograd's would scatter every cell."""
+
+    @staticmethod
+    def forward(ctx, x, width, first, mixed, pairs, *for_backward):
+        ctx.width = width
+        ctx.save_for_backward(*for_backward)
+        rows, side = x.flatten(0, 2), x.shape[1] + 2 * width
+        padded = rows.index_select(0, first).index_copy_(0, mixed, rows[pairs].mean(0))
+        return padded.view(-1, side, side, x.shape[3])
+
+    @staticmethod
+    def backward(ctx, grad):
+        (halo, halo_rows, shares), inner = ctx.saved_tensors, slice(ctx.width, -ctx.width)
+        beyond = grad.flatten(0, 2).index_select(0, halo) * shares.to(grad.dtype)
+        inside = grad[:, inner, inner].contiguous()
+        return inside.flatten(0, 2).index_add_(0, halo_rows, beyond).view_as(inside), *[None] * 7
 
 
 def drunet(way: Gather | Planar, model: SphereDRUNet, x: Tensor) -> Tensor:

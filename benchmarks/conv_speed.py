@@ -1,13 +1,14 @@
 """Times SphereConv2d beside the other ways to convolve on HEALPix, after checking that they agree.
 
-GFLOP/s counts the multiplications and additions of equation 1, however few a kernel needs.
+GFLOP/s counts the multiplications and additions of the plain sum, however few a kernel needs.
 To hold both sides to AVX2: OSLO_EXT_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
 """
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from baselines import Gather, PadConv, Planar
@@ -16,9 +17,42 @@ from torch import Tensor
 
 from oslo_ext import Grid, SphereConv2d
 
-SHAPES = ("128,64", "64,128", "32,256", "16,512")
-BASELINES = {"gather": Gather, "pad+conv": PadConv, "planar": Planar}
+LAYERS = {
+    "3x3": ["128,64", "64,128", "32,256", "16,512"],
+    "dilated": [  # DLWP's
+        "32,136,outs=272,dilation=2",
+        "32,272,dilation=2",
+        "16,68,outs=136,dilation=4",
+        "16,136,dilation=4",
+    ],
+    "wide": ["64,64,size=5", "64,64,size=7"],
+    "grouped": ["64,64,groups=4", "32,256,groups=8"],
+}
+BASELINES = ("gather", "pad+conv", "planar")
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "bfloat16": 3e-2, "float16": 4e-3}
+
+
+class Shape(NamedTuple):
+    nside: int
+    ins: int
+    outs: int
+    size: int = 3
+    dilation: int = 1
+    groups: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Shape":
+        """Such as "32,136,outs=272,dilation=2"."""
+        nside, channels, *rest = text.split(",")
+        named = {name: int(value) for name, value in (item.split("=") for item in rest)}
+        return cls(int(nside), int(channels), **{"outs": int(channels)} | named)
+
+    def __str__(self) -> str:
+        extras = [
+            f"{name} {n}" for name, n in zip(self._fields[4:], self[4:], strict=True) if n > 1
+        ]
+        head = f"nside {self.nside}, {self.ins} to {self.outs}, {self.size}x{self.size}"
+        return ", ".join([head, *extras])
 
 
 def require_close(name: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:
@@ -39,24 +73,34 @@ def with_backward(
 
 
 def rivals(
-    nside: int, channels: int, args: argparse.Namespace
+    shape: Shape, batch: int, device: torch.device, dtype: str, baselines: list[str]
 ) -> tuple[dict[str, Work], dict[str, Work]]:
     """Each way's forward pass, and its forward and backward passes."""
-    like = {"device": args.device, "dtype": getattr(torch, args.dtype)}
-    tolerance = max(TOLERANCES[args.dtype], 4e-3 * (args.device != "cpu"))  # TF32
-    grid, layer = Grid(nside), SphereConv2d(channels, channels, bias=False, **like)
-    x, grad = (torch.randn(args.batch, grid.npix, channels, **like).mT for _ in range(2))
+    like = {"device": device, "dtype": getattr(torch, dtype)}
+    tolerance = max(TOLERANCES[dtype], 4e-3 * (device.type != "cpu"))  # TF32
+    nside, ins, outs, size, dilation, groups = shape
+    grid = Grid(nside)
+    layer = SphereConv2d(ins, outs, size, dilation=dilation, groups=groups, bias=False, **like)
+    x, grad = (torch.randn(batch, grid.npix, channels, **like).mT for channels in (ins, outs))
     x.requires_grad_()
     forward = {"ours": partial(forward_only, layer, x)}
     both = {"ours": partial(with_backward, lambda x, _: layer(x), x, layer.weight, grad)}
     out, (grad_x, grad_weight) = forward["ours"](), both["ours"]()
 
     weight = layer.weight.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
-    for name in args.baselines:
-        way = BASELINES[name](grid, args.device)
+    for name in baselines:
+        if name == "gather":
+            way = Gather(grid, device)
+            conv = way.conv
+        else:
+            halo = layer.padding[0]
+            way = Planar(grid, device) if name == "planar" else PadConv(grid, device, width=halo)
+            conv = partial(way.conv, dilation=dilation)
+        if name == "compiled pad+conv":
+            conv = torch.compile(conv, dynamic=False)
         loaded = way.load(x.detach()).requires_grad_()
-        forward[name] = partial(forward_only, way.conv, loaded, weight)
-        both[name] = partial(with_backward, way.conv, loaded, weight, way.load(grad))
+        forward[name] = partial(forward_only, conv, loaded, weight)
+        both[name] = partial(with_backward, conv, loaded, weight, way.load(grad))
         if name != "planar":
             their_x, their_weight = both[name]()
             require_close(name, out, way.unload(forward[name]()), tolerance)
@@ -65,18 +109,31 @@ def rivals(
     return forward, both
 
 
+def gpu_rows(
+    device: torch.device, shrink: int, kinds: tuple[str, ...] = ("dilated", "wide")
+) -> Iterator[dict[str, Any]]:
+    """In bfloat16 with DLWP's batch."""
+    for shape in (Shape.parse(text) for kind in kinds for text in LAYERS[kind]):
+        shape = shape._replace(nside=max(shape.nside // shrink, 4))
+        torch.compiler.reset()  # each shape compiles anew, of which dynamo allows only a few
+        ways = ["pad+conv", "compiled pad+conv", "planar"]
+        passes = rivals(shape, max(8 // shrink, 1), torch.device(device), "bfloat16", ways)
+        for name, works in zip(("forward", "with backward"), passes, strict=True):
+            yield {"case": f"{shape}, {name}", "ms": race(works, device)}
+
+
 def print_table(title: str, rows: list[tuple[str, float, dict[str, float]]]) -> None:
     """A row is a label, its GFLOP and each way's time."""
     others = [name for name in rows[0][2] if name != "ours"]
     head = [*others, "ours", "GFLOP/s", *(f"x {name}" for name in others)]
-    print(f"\n{title + ', ms':24}" + "".join(f"{name:>11}" for name in head))
+    print(f"\n{title + ', ms':40}" + "".join(f"{name:>11}" for name in head))
     for label, gflop, times in rows:
         cells = [*(times[name] for name in others), times["ours"], gflop / times["ours"] * 1e3]
         cells += [times[name] / times["ours"] for name in others]
-        print(f"{label:24}" + "".join(f"{cell:11.{2 * (cell < 1000)}f}" for cell in cells))
+        print(f"{label:40}" + "".join(f"{cell:11.{2 * (cell < 1000)}f}" for cell in cells))
     means = [statistics.geometric_mean(t[name] / t["ours"] for *_, t in rows) for name in others]
     print(
-        "geometric mean".ljust(24 + 11 * (len(others) + 2)) + "".join(f"{m:11.2f}" for m in means)
+        "geometric mean".ljust(40 + 11 * (len(others) + 2)) + "".join(f"{m:11.2f}" for m in means)
     )
 
 
@@ -86,18 +143,27 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=TOLERANCES)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="NSIDE,CHANNELS")
+    parser.add_argument("--layers", nargs="+", default=["3x3"], choices=LAYERS)
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        metavar="NSIDE,CHANNELS[,NAME=N...]",
+        help="in place of --layers; the names are outs, size, dilation and groups",
+    )
     parser.add_argument("--baselines", nargs="*", default=list(BASELINES), choices=BASELINES)
     args = parser.parse_args()
+    texts = args.shapes or [text for kind in args.layers for text in LAYERS[kind]]
+    shapes = [Shape.parse(text) for text in texts]
+    plain = all((shape.size, shape.dilation, shape.groups) == (3, 1, 1) for shape in shapes)
+    baselines = [name for name in args.baselines if plain or name != "gather"]
 
     torch.manual_seed(0)
     print(f"{args.dtype} on {args.device}, batch {args.batch}, {torch.get_num_threads()} threads")
     forward_rows, both_rows = [], []
-    for shape in args.shapes:
-        nside, channels = map(int, shape.split(","))
-        label = f"nside {nside}, {channels} channels"
-        gflop = 2 * 9 * channels**2 * 12 * nside**2 * args.batch / 1e9
-        forward, both = rivals(nside, channels, args)
+    for shape in shapes:
+        label, weights = str(shape), shape.size**2 * shape.ins * shape.outs // shape.groups
+        gflop = 2 * weights * 12 * shape.nside**2 * args.batch / 1e9
+        forward, both = rivals(shape, args.batch, torch.device(args.device), args.dtype, baselines)
         forward_rows.append((label, gflop, race(forward, args.device, args.rounds)))
         both_rows.append((label, 3 * gflop, race(both, args.device, args.rounds)))
     print_table("forward", forward_rows)
