@@ -16,6 +16,7 @@ from samples import exif, gpano, load, random_pixels, save, save_tagged
 import oslo_ext
 from oslo_ext.cli import main
 from oslo_ext.cli.scenes import depth_scene, panorama_scene
+from oslo_ext.jobs.panorama import estimate_sigma
 from oslo_ext.models.drunet import SphereDRUNet
 
 PHOTO = random_pixels((8, 16, 3))
@@ -246,7 +247,8 @@ def test_each_line_gives_the_sigma_or_why_nothing_changed(run):
     save(Path("in/flat.png"), np.full((8, 16), 90, np.uint8))
     flat, noisy, _ = run("denoise in -o out").out.splitlines()
     assert "(unchanged: no noise" in flat
-    assert 15 < float(re.search(r"\(sigma ([\d.]+), measured", noisy)[1]) < 30
+    printed = float(re.search(r"\(sigma ([\d.]+), measured", noisy)[1])
+    assert printed == pytest.approx(estimate_sigma(noisy_scene()[1]), rel=0.01)
     assert "(sigma 12, given" in run("denoise in/noisy.png -o a.png --sigma 12").out
     assert "(unchanged: sigma is 0" in run("denoise in/noisy.png -o b.png --sigma 0").out
     assert "warning: in/flat.png: unchanged: no noise" in run("denoise in/flat.png -o c.png -q").err
