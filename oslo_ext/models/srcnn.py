@@ -13,8 +13,8 @@ the far side of a high step looks like a hole, or like the outside of the image:
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import reduce
+from collections.abc import Iterator
+from functools import lru_cache, reduce
 from itertools import pairwise, product
 
 import torch
@@ -22,15 +22,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..functional.bilateral import bilateral_filter
+from ..functional.conv import sphere_conv2d
 from ..functional.signals import autocast_dtype
+from ..geometry.plane import plane
+from ..ops.layout import empty_signal
 from ..ops.recycling import recycled_signals
 from ..ops.windows import FEATURES, PLANES, WINDOW, windows
-from .srcnn_cpu import CpuLayers
 from .stored import StoredModel
 
 _ROUGH_FILTER = (7, 2.0, 2.5)  # makes the first estimate: window, sigma_space, sigma_range
 _OUTPUT_SCALE = 0.1  # corrections are this small, and Adam's steps are not scaled to them
-_TILE_SIDE = {"cpu": 256, "cuda": 1280}
+_TILE_SIDE = {"cpu": 320, "cuda": 1280}
+_ROWS_IN_CACHE = 8  # for each CPU thread, of a tile's windows, which take a kilobyte a pixel
+
+_plane = lru_cache(32)(plane)  # a plan lives as long as its grid
 
 
 class DepthDenoiser(StoredModel):
@@ -125,12 +130,28 @@ class SRCNN(DepthDenoiser):
         columns, width = functional.pad(columns, (2, 2)), features.shape[3]
         return reduce(torch.add, (columns[:, x, :, x : x + width] for x in range(5)))
 
+    def _layers_on_own_kernels(self, estimate: Tensor, residual: Tensor) -> Tensor:
+        """`_layers` on the sphere's kernels, which on a CPU are twice as fast as torch's."""
+        height, width = (size - WINDOW + 1 for size in estimate.shape[1:])
+        head, grid = self._head_weight()[..., None, None], _plane(height, width)
+        features = empty_signal(head.new_empty(len(estimate)), len(head), grid.npix)
+        rows = _ROWS_IN_CACHE * torch.get_num_threads()
+        for top in range(0, height, rows):
+            part = slice(top, top + rows + WINDOW - 1)
+            seen = windows(estimate[:, part], residual[:, part], head.dtype)
+            strip = _plane(*seen.shape[1:3])
+            features[..., top * width : (top + rows) * width] = sphere_conv2d(
+                seen.flatten(1, 2).mT, head, self.head.bias, grid=strip, relu=True
+            )
+        for layer in self.body:
+            weight, bias = layer.parameters()
+            features = sphere_conv2d(features, weight, bias, grid=grid, relu=True)
+        return sphere_conv2d(features, self.tail.weight, grid=grid).view(-1, height, width).float()
+
     @recycled_signals()
     def _in_tiles(self, estimate: Tensor, residual: Tensor) -> Tensor:
         """`_layers` in bounded memory."""
-        layers: Callable[[Tensor, Tensor], Tensor] = self._layers
-        if not estimate.is_cuda:
-            layers = CpuLayers(self._head_weight(), self.head.bias, self.body, self.tail.weight)
+        layers = self._layers if estimate.is_cuda else self._layers_on_own_kernels
         margin, padding = sum(size // 2 for size in self.kernel_sizes[1:]), WINDOW - 1
         out = estimate.new_empty(len(estimate), *(size - padding for size in estimate.shape[1:]))
         side = _TILE_SIDE[estimate.device.type]
@@ -145,7 +166,7 @@ class SRCNN(DepthDenoiser):
 def _spans(length: int, side: int, margin: int) -> Iterator[tuple[slice, slice]]:
     """Equal tiles that cover an axis, and the part of each that has its whole margin."""
     step = -(-length // -(-length // side))
-    size = min(step + 2 * margin + step % 2, length)
+    size = min(step + 2 * margin, length)
     for first in range(0, length, step):
         start = min(max(first - margin, 0), length - size)
         yield slice(start, start + size), slice(first - start, first - start + step)
