@@ -135,7 +135,8 @@ def test_maps_without_noise_or_without_depth_come_back_unchanged():
     y, x = np.indices((80, 80))
     boxes = np.where(np.hypot(x - 40, y - 40) < 25, 1000, 3000).astype(np.uint16)
     for depth in (boxes, 5 + 0.1 * x + 0.37 * y, np.full((9, 9), 7.0), np.zeros((9, 9))):
-        np.testing.assert_allclose(denoise_depth(depth), depth, rtol=1e-12)
+        with pytest.warns(UserWarning, match="unchanged: it shows no noise"):
+            assert np.array_equal(denoise_depth(depth), depth)
     noisy = with_noise(scene(9, 9), 5)
     assert np.array_equal(denoise_depth(noisy, 0), noisy)
 
@@ -158,10 +159,30 @@ def test_clutter_is_not_noise():
     assert estimate_depth_noise(with_noise(clean, 1)).sigmas == pytest.approx((1, 1), rel=0.15)
 
 
-def test_noise_is_measured_along_scan_lines():
-    noisy = with_noise(scene(), 20)
-    noisy[1::2] = 0
-    assert estimate_depth_noise(noisy).sigmas == pytest.approx((20, 20), rel=0.1)
+@pytest.mark.parametrize("pattern", ["scattered", "scan lines", "one piece"])
+def test_a_map_with_few_valid_pixels_is_denoised(pattern):
+    clean = scene(120, 160)
+    y, x = np.indices(clean.shape)
+    valid = {"scan lines": y % 20 == 3, "one piece": (y < 30) & (x < 32)}
+    valid = valid.get(pattern, scattered(clean.shape, 0.05))
+    outcomes = []
+    out = denoise_depth(with_noise(clean, 20) * valid, report=outcomes.append)
+    assert outcomes[0].sigma == pytest.approx(20, rel=0.15)
+    assert rms((out - clean)[valid]) < 0.9 * 20
+
+
+def test_the_largest_16_bit_value_is_a_hole_unless_it_is_called_valid():
+    noisy = with_noise(np.full((20, 30), 65500), 20).clip(max=65535).astype(np.uint16)
+    marked = noisy == 65535
+    assert np.array_equal(denoise_depth(noisy) == 65535, marked) and marked.any()
+    assert denoise_depth(noisy, valid=np.ones(noisy.shape, bool)).max() < 65535
+
+
+def test_broken_weights_are_an_error():
+    model = PCNN.pretrained()
+    model.second.tail.bias.data.fill_(np.nan)
+    with pytest.raises(ValueError, match="not finite"):
+        denoise_depth(scene(9, 9), 20, model=model)
 
 
 @pytest.mark.parametrize("enlarged", [False, True])
@@ -254,6 +275,8 @@ def test_small_holes_are_filled_from_one_side():
     assert (np.minimum(abs(filled[:30] - 1000), abs(filled[:30] - 3000)) < 15).all()
     assert (filled[30:60, 15:45] == 0).all()
     assert np.array_equal(filled[noisy > 0], plain[noisy > 0])
+    masked = denoise_depth(np.ma.array(noisy, mask=~(noisy > 0)), fill_holes=True)
+    assert np.array_equal(masked.filled(0), filled)
 
 
 @pytest.mark.parametrize(

@@ -35,44 +35,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _DepthMap:
     def __init__(self, task: Task, args: argparse.Namespace) -> None:
         from ..files.depth import check_depth_output, read_depth
+        from ..jobs.depth_holes import default_valid
 
         self.args, self.file = args, read_depth(task.source)
-        values = self.file.values
-        # Some sensors and data sets mark "no return" with the largest value, not with zero.
-        self.marked = values == 65535 if values.dtype.name == "uint16" else False
         if args.float:
-            self.file = self.file.as_float(holes=self.marked)
+            self.file = self.file.as_float(holes=~default_valid(self.file.values))
         check_depth_output(self.file, task.target)
 
     def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
-        import numpy as np
-
         from ..jobs.depth import denoise_depth
 
-        self.before = np.where(self.marked, 0, self.file.values)
+        outcomes: list[Outcome] = []
         self.result = denoise_depth(
-            self.before,
+            self.file.values,
             self.args.sigma,
             strength=self.args.strength,
             remove_outliers=self.args.remove_outliers,
             fill_holes=self.args.fill_holes,
             model=model,
             device=device,
+            report=outcomes.append,
         )
-        return {}
+        return {"": outcomes[0]}
 
     def picture(self) -> Any:
-        from ..files.preview import compare_depths
-
-        return compare_depths(self.before, self.result)
-
-    def write(self, path: Path) -> list[str]:
         import numpy as np
 
+        from ..files.preview import compare_depths
+        from ..jobs.depth_holes import default_valid
+
+        maps = self.file.values, self.result
+        return compare_depths(*(np.where(default_valid(one), one, 0) for one in maps))
+
+    def write(self, path: Path) -> list[str]:
         from ..files.depth import write_depth
 
-        unfilled = self.marked & (self.result == 0)
-        return write_depth(path, np.where(unfilled, self.file.values, self.result), self.file)
+        return write_depth(path, self.result, self.file)
 
 
 def run(args: argparse.Namespace) -> int:

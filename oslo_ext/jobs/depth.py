@@ -16,6 +16,7 @@ from .depth_holes import small_hole_sources
 from .depth_noise import SCALES, DepthNoise, measure_noise
 from .depth_outliers import find_outliers
 from .devices import placed_on, shipped_on
+from .outcome import Outcome, Report, tell
 
 Depth = TypeVar("Depth", np.ndarray, Tensor)
 
@@ -24,7 +25,6 @@ _LARGEST = 1e30
 _WORTH_A_PASS = 0.1  # of the noise, left at a coarser scale
 
 
-@torch.no_grad()
 def denoise_depth(
     depth: Depth,
     sigma: float | DepthNoise | None = None,
@@ -35,6 +35,7 @@ def denoise_depth(
     fill_holes: bool = False,
     model: DepthDenoiser | None = None,
     device: str | torch.device | None = None,
+    report: Report | None = None,
 ) -> Depth:
     """Denoises depths or disparities in any unit: an array or a tensor of (height, width), or a
     batch of (..., height, width). Returns the same kind, shape, dtype and device, with no gradient.
@@ -44,13 +45,14 @@ def denoise_depth(
     Args:
         sigma: the noise's standard deviation, in the units of `depth`, or what
             `estimate_depth_noise` found. None measures each frame's own noise.
-        valid: true where a pixel holds a measurement. By default, where it is positive. A pixel
-            that is not finite, or is masked in a masked array, is always a hole.
+        valid: true where a pixel holds a measurement. By default, where it is positive, and in
+            16 bits not 65535. A pixel that is not finite, or is masked, is always a hole.
         strength: multiplies the noise: more is smoother, and 0 smooths nothing.
         remove_outliers: turns flying pixels and speckles into holes: 0, or NaN among floats.
         fill_holes: fills holes up to 16 pixels wide from their nearest valid pixels.
         model: by default the shipped PCNN. Yours is left as it is, and copied if it is elsewhere.
         device: where the work is done: by default a tensor's own, or else a GPU if there is one.
+        report: is called with each frame's `Outcome`: the noise used, or why nothing was smoothed.
     """
     if not 0 <= strength < math.inf:
         raise ValueError(f"strength must be a finite number, zero or more, not {strength}")
@@ -63,14 +65,25 @@ def denoise_depth(
         noise = measure_noise(frame[None]) if sigma is None else sigma
         if remove_outliers:
             frames.make_holes(index, _outliers(frame, noise))
-        if noise.sigmas[0] * strength:
-            frames.move(index, _change(frame, noise.scaled(strength), model))
+        noise, unchanged = noise.scaled(strength), None
+        if noise.sigmas[0]:
+            change, failed = _change(frame, noise, model)
+            frames.move(index, change)
+            if failed:
+                raise ValueError("the network's result is not finite: its weights are broken")
+        elif sigma is None and strength:
+            unchanged = "it shows no noise, or has too few valid pixels to measure it"
+        else:
+            unchanged = "sigma is 0" if strength else "the strength is 0"
         if fill_holes:
             frames.copy_pixels(index, small_hole_sources(~frame.isnan().cpu().numpy()))
+        typical = math.prod(map(math.sqrt, noise.sigmas))
+        source = "measured" if sigma is None and strength else "given"
+        edited = remove_outliers or fill_holes
+        tell(report, Outcome(typical, source, None if edited else unchanged))
     return frames.like(depth)
 
 
-@torch.no_grad()
 def estimate_depth_noise(
     depth: np.ndarray | Tensor,
     valid: np.ndarray | Tensor | None = None,
@@ -105,9 +118,13 @@ def _outliers(frame: Tensor, noise: DepthNoise) -> np.ndarray:
     return find_outliers(_in_noise_units(frame, noise)[0].cpu().numpy())
 
 
-def _change(frame: Tensor, noise: DepthNoise, model: DepthDenoiser) -> Tensor:
-    """The networks reach about 25 pixels, and a sensor's waves are wider. So they run on the whole
-    frame, and then on every third and every ninth pixel of the result."""
+@torch.no_grad()
+def _change(frame: Tensor, noise: DepthNoise, model: DepthDenoiser) -> tuple[Tensor, Tensor]:
+    """What to add to the frame, and whether the networks failed at any valid pixel.
+
+    They reach about 25 pixels, and a sensor's waves are wider. So they run on the whole frame, and
+    then on every third and every ninth pixel of the result.
+    """
     noisy, sigma = _in_noise_units(frame, noise)
     with torch.autocast(noisy.device.type, torch.float16, enabled=noisy.is_cuda):
         smooth = model.denoise(noisy[None, None])
@@ -118,4 +135,5 @@ def _change(frame: Tensor, noise: DepthNoise, model: DepthDenoiser) -> Tensor:
                 change = functional.pad(change, (0, 1, 0, 1), "replicate")
                 change = functional.interpolate(change, scale_factor=scale, mode="bicubic")
                 smooth = smooth + change[..., : len(noisy), : noisy.shape[1]]
-    return (smooth[0, 0] - noisy).double() * sigma
+    change = smooth[0, 0] - noisy
+    return change.double() * sigma, (change.isfinite() == noisy.isnan()).any()

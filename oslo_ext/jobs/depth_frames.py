@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .arrays import download, real_array, upload
+from .depth_holes import NO_RETURN
 from .devices import pick_device
 
 # Torch can convert its wider unsigned types, but do little else with them.
@@ -29,12 +30,17 @@ class DepthFrames:
         )
         stored = _on(place, _checked(depth))
         shape = (math.prod(stored.shape[:-2]), *stored.shape[-2:])
-        self._dtype, self._positive = stored.dtype, valid is None
+        self._dtype, self._marks_holes = stored.dtype, valid is None
         self._bits = self._as_bits(stored).reshape(shape).clone()
         values = stored.double()
-        known = values > 0 if valid is None else _on(place, _checked_mask(valid, values.shape))
+        if valid is None:
+            known = self._unmarked(values)
+        else:
+            known = _on(place, _checked_mask(valid, values.shape))
+        self._mask = None
         if isinstance(depth, np.ma.MaskedArray):
-            known = known & ~_on(place, np.ma.getmaskarray(depth))
+            self._mask = np.ma.getmaskarray(depth).reshape(shape).copy()
+            known = known & ~_on(place, self._mask.reshape(depth.shape))
         if stored.is_floating_point():
             known = known & values.isfinite()
         self.values = values.where(known, math.nan).reshape(shape)
@@ -48,8 +54,8 @@ class DepthFrames:
         change = change if floating else change.round()
         moved = (self.values[index] + change).clamp(float(limits.min), top).to(self._dtype)
         changed = change.abs() > 0
-        if self._positive:  # no pixel may turn into a hole
-            changed &= moved.double() > 0
+        if self._marks_holes:  # no pixel may turn into a hole
+            changed &= self._unmarked(moved.double())
         self._bits[index] = self._as_bits(moved).where(changed, self._bits[index])
 
     def make_holes(self, index: int, where: np.ndarray) -> None:
@@ -61,6 +67,8 @@ class DepthFrames:
     def copy_pixels(self, index: int, sources: np.ndarray) -> None:
         """Each pixel of a frame takes the value of the one with that flat index."""
         self._bits[index] = self._bits[index].take(_on(self.values.device, sources).long())
+        if self._mask is not None:
+            self._mask[index] = self._mask[index].take(sources)
 
     def like(self, depth: Any) -> Any:
         """The edited frames, in the form that `depth` came in."""
@@ -68,9 +76,12 @@ class DepthFrames:
         if isinstance(depth, Tensor):
             return result.to(depth.device)
         array = download(result).astype(depth.dtype, copy=False)
-        if isinstance(depth, np.ma.MaskedArray):
-            return np.ma.array(array, mask=depth.mask.copy(), fill_value=depth.fill_value)
-        return array
+        if self._mask is None:
+            return array
+        return np.ma.array(array, mask=self._mask.reshape(depth.shape), fill_value=depth.fill_value)
+
+    def _unmarked(self, values: Tensor) -> Tensor:
+        return (values > 0) & (values < NO_RETURN) if self._dtype == torch.uint16 else values > 0
 
     @staticmethod
     def _as_bits(tensor: Tensor) -> Tensor:

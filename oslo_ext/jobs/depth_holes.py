@@ -4,10 +4,13 @@ import cv2
 import numpy as np
 
 SMALL_HOLE_RADIUS = 8  # a hole is small if none of it lies further than this from a valid pixel
+NO_RETURN = 65535  # in 16 bits, some sensors and data sets mark a hole with this, not with zero
 
 
 def default_valid(depth: np.ndarray) -> np.ndarray:
-    return np.isfinite(depth) & (depth > 0)
+    plain = np.asarray(depth)
+    below = plain < NO_RETURN if plain.dtype.name == "uint16" else np.isfinite(plain)
+    return below & (plain > 0) & ~np.ma.getmaskarray(depth)
 
 
 def nearest_valid(depth: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

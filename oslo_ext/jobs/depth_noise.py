@@ -65,7 +65,6 @@ class _Tiles(NamedTuple):
     roughness: np.ndarray  # (scales, tiles)
     finest: np.ndarray  # the roughness from one pixel to the next
     finest_mean: np.ndarray  # the same from mean sizes, which an edge raises far less than squares
-    along_lines: np.ndarray  # the same within rows and within columns, for maps of single lines
     step: np.ndarray  # the mean size of the steps between pixels that differ
     moving: np.ndarray  # the share of pixels that differ from the next, on the busier axis
     climb: np.ndarray  # the most steps one way, less those back, on a middle line at any scale
@@ -79,6 +78,8 @@ def measure_noise(frames: Tensor) -> DepthNoise:
     depth, roughness, rest = np.split(each, [len(SCALES), 2 * len(SCALES)])
     tiles = _Tiles(depth, roughness, *rest)
     with np.errstate(all="ignore"):  # at markers near the largest float
+        if np.isfinite(roughness[0]).sum() < _ENOUGH:
+            return _from_scattered_points(frames.cpu().numpy())
         rough, terraced = _from_roughness(tiles), _from_terraces(tiles)
     return max(rough, terraced, key=lambda noise: sum(map(math.sqrt, noise.sigmas)))
 
@@ -121,7 +122,6 @@ def _tile_statistics(frame: Tensor) -> Tensor:
             *spread((down[..., _SPAN:] - down[..., :-_SPAN]).flatten(2), 2),
             spread(twists, 2),
             twists.abs().nanmean(1) * math.sqrt(math.pi / 8),
-            spread(steps.diff().flatten(1), math.sqrt(6)),
             sizes.nansum((1, 2)) / moved.sum(1),
             (moved / (sizes == sizes).sum(2)).amax(1).double(),
             middle_lines.diff().nan_to_num().sign().sum(3).abs().amax((0, 1)),
@@ -130,17 +130,15 @@ def _tile_statistics(frame: Tensor) -> Tensor:
 
 
 def _from_roughness(tiles: _Tiles) -> DepthNoise:
-    usable = np.isfinite(tiles.roughness[0]).any()  # not in a single row, or in scan lines
-    values = tiles.roughness[0] if usable else tiles.along_lines
-    noisy = values > 8 * np.spacing(abs(tiles.depth[0]))
-    if 2 * noisy.sum() <= np.isfinite(values).sum():
+    noisy = _noisy(tiles.depth[0], tiles.roughness[0])
+    if not noisy.any():
         return DepthNoise()
     # In a cluttered scene most tiles hold an edge. Terraces look like edges, but are flat between.
     edges = (tiles.finest > 1.3 * tiles.finest_mean) & (tiles.moving > 0.9)
     if (noisy & ~edges).sum() >= _ENOUGH:
         noisy &= ~edges
     depth, roughness = tiles.depth[:, noisy], tiles.roughness[:, noisy]
-    white = _fit_law(depth[0], values[noisy])
+    white = _fit_law(depth[0], roughness[0])
 
     # White noise is as rough at every span. A sensor's is rougher at the next, up to its width.
     growth = 1 / _typical(tiles.finest[noisy] / white.at(depth[0]))
@@ -169,6 +167,39 @@ def _from_terraces(tiles: _Tiles) -> DepthNoise:
     if 5 * terraced.sum() <= np.isfinite(depth).sum():
         return DepthNoise()
     return replace(_fit_law(depth[terraced], step[terraced] / 2), wide=(0.5, 0.0))
+
+
+def _from_scattered_points(frames: np.ndarray) -> DepthNoise:
+    """Where tiles find too little, as in scan lines or a projected point cloud: from the distances
+    to planes, each fitted to the points in one square."""
+    frame, y, x = np.nonzero(frames == frames)
+    for side in 4, 6, 10, 16, 26, 42, 68:
+        squares = (frame * frames.shape[1] + y // side) * frames.shape[2] + x // side
+        _, square, counts = np.unique(squares, return_inverse=True, return_counts=True)
+        if 2 * counts[counts >= 2 * _ENOUGH].sum() > len(x):
+            break
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(square, values, len(counts))
+
+    def without(values: np.ndarray, axis: np.ndarray) -> np.ndarray:
+        """What is left in each square after a least-squares fit of `axis`."""
+        return values - axis * (total(values * axis) / total(axis**2).clip(1e-9))[square]
+
+    points, level = frames[frame, y, x], np.ones(len(x))
+    across = without(x, level)
+    down = without(without(y, level), across)
+    errors = without(without(without(points, level), across), down)
+    depth, roughness = total(points) / counts, np.sqrt(total(errors**2) / (counts - 3))
+    noisy = _noisy(depth, np.where(counts >= _ENOUGH, roughness, np.nan))
+    return _fit_law(depth[noisy], roughness[noisy]) if noisy.any() else DepthNoise()
+
+
+def _noisy(depth: np.ndarray, roughness: np.ndarray) -> np.ndarray:
+    """Where roughness passes floats' rounding; nowhere, unless it does so in most places."""
+    measured = np.isfinite(roughness)
+    noisy = measured & (roughness > 16 * np.spacing(abs(depth)))
+    return noisy & (2 * noisy.sum() > measured.sum())
 
 
 def _fit_law(depth: np.ndarray, size: np.ndarray) -> DepthNoise:

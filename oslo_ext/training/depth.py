@@ -34,8 +34,8 @@ def read_clean_maps(folder: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     for path in sorted(Path(folder).iterdir()):
         if path.suffix.lower() in SUFFIXES and not path.name.startswith("."):
             stored = read_depth(path).values
-            depth = stored.astype(np.float32)
-            if not (valid := default_valid(depth)).any():
+            depth = np.asarray(stored, np.float32)
+            if not (valid := default_valid(stored) & np.isfinite(depth)).any():
                 raise ValueError(f"{path} has no finite, positive depth")
             scale = 1 if stored.dtype == np.uint8 else 255 / depth[valid].max()
             maps[path.name] = nearest_valid(depth, valid)[0] * scale

@@ -64,7 +64,9 @@ def coarser_scale(clean: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
 
 
 def holes(dice: Dice, size: int) -> Tensor:
-    scattered = dice.uniform(size=size) < dice.uniform(0, 0.35) * dice.chance(0.15)
+    missing = dice.uniform(0, 0.35) * dice.chance(0.15)
+    missing = torch.where(dice.chance(0.04), 1 - dice.log_uniform(0.03, 0.65), missing)
+    scattered = dice.uniform(size=size) < missing
     fine, coarse = (dice.smooth_field(max(size // width, 2), size) for width in (4, 16))
     blobs = torch.where(dice.chance(0.5), fine, coarse) > dice.uniform(0.4, 1.6)
     return scattered | (blobs & dice.chance(0.15))
