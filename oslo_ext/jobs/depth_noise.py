@@ -19,7 +19,8 @@ SCALES = (1, 3, 9)  # pixels from one point to the next
 _TILES, _SIDE, _SPAN = 768, 11, 3  # a sum spans three points, since a sensor's noise is correlated
 _ENOUGH = 8  # sums to give a tile a roughness, and tiles to give a map one
 _QUIET = 0.25  # the share of tiles that is trusted to have no edges or relief
-_GROWTHS = np.geomspace(1, 20, 40)[:, None]  # candidates for the square root of far over near noise
+# Candidates for the square root of the far noise over the near noise.
+_GROWTHS = np.geomspace(1, 20, 40, dtype=np.float32)[:, None]
 
 
 @dataclass(frozen=True)
@@ -209,8 +210,8 @@ def _fit_law(depth: np.ndarray, size: np.ndarray) -> DepthNoise:
     alone at its distance does not pass for that distance's noise.
     """
     near, far = _lowest(depth, 0.005), _lowest(depth, 0.995)
-    place = ((depth - near) / (far - near or 1)).clip(0, 1)
-    errors = np.log(size) / 2 - np.log1p((_GROWTHS - 1) * place)
+    place = ((depth - near) / (far - near or 1)).clip(0, 1).astype(np.float32)
+    errors = np.log(size / size[0]).astype(np.float32) / 2 - np.log1p((_GROWTHS - 1) * place)
     rank = int(_QUIET * len(size))
     errors = (errors - np.partition(errors, rank)[:, rank, None]).clip(max=0.5)
     losses = (_QUIET * errors - errors.clip(max=0)).mean(1) + 0.01 * np.log(_GROWTHS[:, 0])
