@@ -11,6 +11,7 @@ from torch import nn
 
 from oslo_ext import Grid, SphereDRUNet, reorder
 from oslo_ext.layers.base import SphereLayer
+from oslo_ext.layers.conv import SphereConv2d
 from oslo_ext.models.planar import load_denoiser
 from oslo_ext.ops import recycling
 
@@ -183,6 +184,47 @@ def test_inference_in_reused_memory_equals_training_and_spares_what_a_hook_keeps
         out = model(x, 0.1)
     assert torch.equal(out, expected) and torch.equal(*kept)
     assert out.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("scale_kernel", [2, 3])
+def test_what_any_one_hook_keeps_is_never_overwritten(scale_kernel):
+    model, kept = SphereDRUNet(3, (4, 4, 4), 1, scale_kernel), []
+    for module in model.modules():
+        hook = module.register_forward_hook(lambda *args: kept.append((args[2], args[2].clone())))
+        with torch.no_grad():
+            model(torch.randn(1, 3, 192), 0.1)
+        hook.remove()
+    assert len(kept) > 20 and all(torch.equal(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize("change", ["block", "layer", "class", "dilation", "corners"])
+def test_a_changed_block_is_trained_as_it_is_run(change, monkeypatch):
+    model, x = SphereDRUNet(3, (4, 8), 1), torch.randn(1, 3, 192)
+    block, unchanged = model.body[0], model(x, 0.1)
+    if change == "dilation":
+        block.first = SphereConv2d(8, 8, dilation=2, bias=False)
+    elif change == "corners":
+        block.first.corners = "fill"
+    else:
+        owner = {"block": block, "layer": block.first, "class": type(block)}[change]
+        forward = owner.forward
+        monkeypatch.setattr(owner, "forward", lambda *args, **more: 2 * forward(*args, **more))
+    with torch.no_grad():
+        expected = model(x, 0.1)
+    assert not torch.equal(expected, unchanged)
+    assert torch.equal(model(x, 0.1), expected)
+
+
+def test_weights_that_are_not_finite_are_neither_saved_nor_loaded(tmp_path):
+    model, planar = small(), PlanarDRUNet(3).state_dict()
+    model.tail.weight.data[0, 0] = 1e6
+    with pytest.raises(ValueError, match=r"tail\.weight.*not finite"):
+        model.save(tmp_path / "half.safetensors", torch.float16)
+    assert not list(tmp_path.iterdir())
+    planar["m_tail.weight"][0, 0] = torch.nan
+    torch.save(planar, tmp_path / "planar.pth")
+    with pytest.raises(ValueError, match="not finite"):
+        load_denoiser(tmp_path / "planar.pth")
 
 
 def test_a_folder_is_not_taken_for_weights(tmp_path):

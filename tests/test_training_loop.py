@@ -116,6 +116,13 @@ def test_a_batch_that_is_not_finite_is_skipped(tmp_path):
     assert run(tmp_path, batches=poisoned)[0].isfinite().all()
 
 
+@pytest.mark.parametrize("rate, steps", [(1e3, 3), (1e3, 10**4), (1e30, 10**4)])
+def test_divergence_is_an_error_that_comes_soon_and_again_on_resuming(tmp_path, rate, steps):
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"diverged.* by step \d\d?\. Lower the learning"):
+            run(tmp_path, replace(RECIPE, learning_rate=rate, steps=steps))
+
+
 def test_reports_come_only_when_the_loss_is_read(tmp_path, monkeypatch):
     monkeypatch.setitem(loop._STEPS_BETWEEN_WAITS, "cpu", 5)
     assert [row["step"] for row in run(tmp_path)[1]] == [5, 10, 12]

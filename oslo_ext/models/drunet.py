@@ -41,20 +41,31 @@ class Stage(nn.ModuleList):
         return x
 
     def _is_plain(self) -> bool:
-        """Whether the modules may go uncalled: none is hooked, wrapped or replaced."""
-
-        def is_plain(module: Any, kind: type) -> bool:
-            forward = module._forward_hooks or module._forward_pre_hooks
-            backward = module._backward_hooks or module._backward_pre_hooks
-            biased = type(module) is SphereConv2d and module.bias is not None
-            return type(module) is kind and not (forward or backward or biased)
-
-        return not nn.modules.module._has_any_global_hook() and all(
-            is_plain(block, ResidualBlock)
-            and is_plain(block.first, SphereConv2d)
-            and is_plain(block.second, SphereConv2d)
+        """Whether the blocks may go uncalled: they are as they were built."""
+        return _are_unwatched(self) and all(
+            type(layer) is SphereConv2d
+            and (layer.kernel_size, layer.stride, layer.dilation) == ((3, 3), (1, 1), (1, 1))
+            and (layer.groups, layer.corners) == (1, "zero")
+            and layer.bias is None
             for block in self
+            for layer in block.children()
         )
+
+
+_KINDS = Stage, ResidualBlock, SphereConv2d, SphereConvTranspose2d, SphereSubpixelConv2d
+_FORWARDS: dict[type, Any] = {kind: kind.forward for kind in (*_KINDS, nn.ModuleList)}
+
+
+def _are_unwatched(parent: nn.Module) -> bool:
+    """True if only our code runs in the modules below: none is hooked, patched or replaced."""
+    return not nn.modules.module._has_any_global_hook() and all(
+        "forward" not in vars(module)
+        and type(module).forward is _FORWARDS.get(type(module))
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        for module in parent.modules()
+        if module is not parent
+    )
 
 
 class SphereDRUNet(StoredModel):
@@ -144,7 +155,8 @@ class SphereDRUNet(StoredModel):
         for encoder, down in zip(self.encoders, self.downs, strict=True):
             skips.append(down(encoder(skips[-1], grids[-1]), grids[-1]))
             grids.append(grids[-1].coarser())
-        add = torch.add if torch.is_grad_enabled() else Tensor.add_
+        needs_features = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        add = torch.add if needs_features or not _are_unwatched(self) else Tensor.add_
         features = self.body(skips[-1], grids.pop())
         for up, decoder in zip(self.ups[::-1], self.decoders[::-1], strict=True):
             features = up(add(features, skips.pop()), grids[-1])

@@ -21,6 +21,15 @@ def refuse_folder(path: str | os.PathLike[str]) -> None:
         raise ValueError(f"{path} is a folder: name the weight file in it")
 
 
+def _check_finite(tensors: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not (tensor.is_meta or tensor.isfinite().all()):
+            raise ValueError(
+                f"the weights {name} are not finite in {tensor.dtype}, as after training that "
+                "diverged: train again with a lower learning rate"
+            )
+
+
 class StoredModel(nn.Module):
     """A model that `type(self)(**self.config)` builds again."""
 
@@ -32,6 +41,7 @@ class StoredModel(nn.Module):
         tensors = {
             name: tensor.to("cpu", dtype).contiguous() for name, tensor in self.state_dict().items()
         }
+        _check_finite(tensors)
         header = {"format_version": FORMAT_VERSION, "model": self.stored_as, "config": self.config}
         with atomic_path(path) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, {"oslo_ext": json.dumps(header)}))
@@ -61,6 +71,7 @@ class StoredModel(nn.Module):
             model.load_state_dict(tensors, assign=True)
         except RuntimeError as error:
             raise ValueError(f"these weights do not fit a {cls.__name__}: {error}") from error
+        _check_finite(tensors)
         return model.eval()
 
     @classmethod

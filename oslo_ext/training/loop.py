@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import csv
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ from .step import Loss, Step
 
 CHECKPOINT_NAME, LOG_NAME = "checkpoint.safetensors", "log.csv"
 _STEPS_BETWEEN_WAITS = {"cpu": 1, "cuda": 50}  # reading the loss or the clock waits for the GPU
+_BLOWN_UP = 1000  # times the first loss
+_PATIENCE = 10  # readings of such a loss in a row; one bad batch is skipped, and is no divergence
 
 Row = dict[str, float]
 
@@ -39,7 +42,8 @@ def train(
     """Trains `model` in place on `device`, and returns the rows of the log.
 
     A checkpoint in `folder` is resumed. Under torchrun every process draws the same batch and takes
-    its share of it; only the one for which `is_leader()` holds writes files.
+    its share of it; only the one for which `is_leader()` holds writes files. Training that diverges
+    raises a RuntimeError.
 
     Args:
         batches: gives a step's tensors, on `device`, with samples on dimension 0 and the same
@@ -72,6 +76,7 @@ def train(
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
             disable=None if progress and is_leader() else True,
         )
+        watch = _DivergenceWatch(log[0]["loss"] if log else math.nan)
         with bar:
             while recipe.progress(step, seconds) < 1:
                 # From now, or a validation longer than that would leave one step to each report.
@@ -79,14 +84,17 @@ def train(
                 total = torch.zeros((), device=device)
                 while True:
                     rate = recipe.rate(step, seconds)
-                    total += update([_share(tensor) for tensor in batches(step)], rate)
+                    latest = update([_share(tensor) for tensor in batches(step)], rate)
+                    total += latest
+                    watch.begin(latest)
                     step += 1
                     if step % _STEPS_BETWEEN_WAITS[device.type] == 0 or step == recipe.steps:
                         mean = _mean_of_processes(total) / (step - first)
                         seconds = _seconds_since(start, device)
                         bar.set_postfix_str(f"step {step}, loss {mean:.5f}", refresh=False)
                         bar.update(recipe.progress(step, seconds) - bar.n)
-                        if seconds >= due or recipe.progress(step, seconds) >= 1:
+                        done = recipe.progress(step, seconds) >= 1
+                        if watch.is_sound(latest, step, done) and (seconds >= due or done):
                             break
                 log.append({"step": step, "seconds": seconds, "rate": rate, "loss": mean})
                 if is_leader():
@@ -98,6 +106,29 @@ def train(
                         bar.write(", ".join(f"{name} {x:.6g}" for name, x in log[-1].items()))
     model.eval()
     return log
+
+
+class _DivergenceWatch:
+    """Compares the loss, whenever it is read, with the first one that was finite."""
+
+    def __init__(self, first: float) -> None:
+        self._first, self._strikes = first, 0
+
+    def begin(self, loss: Tensor) -> None:
+        if not math.isfinite(self._first):
+            self._first = _mean_of_processes(loss)
+
+    def is_sound(self, loss: Tensor, step: int, last: bool) -> bool:
+        """Raises if the loss has stayed unsound, or ends so."""
+        value = _mean_of_processes(loss)
+        sound = math.isfinite(value) and not value > _BLOWN_UP * self._first > 0
+        self._strikes = 0 if sound else self._strikes + 1
+        if self._strikes >= (1 if last else _PATIENCE):
+            raise RuntimeError(
+                f"training diverged: the loss went from {self._first:.3g} to {value:.3g} by step "
+                f"{step}. Lower the learning rate, and train into another folder"
+            )
+        return sound
 
 
 def is_leader() -> bool:
