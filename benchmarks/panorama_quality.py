@@ -138,7 +138,7 @@ def seams(photos: list[np.ndarray], denoise: Denoise, args: argparse.Namespace) 
     job, layout = partial(denoise, sigma=30 / 255), Block.layout
 
     def in_blocks(noisy: np.ndarray, side: int) -> np.ndarray:
-        with mock.patch.object(sphere, "_pixels_at_once", return_value=(side + 2 * MARGIN) ** 2):
+        with mock.patch.object(sphere, "pixels_at_once", return_value=(side + 2 * MARGIN) ** 2):
             return job(noisy)
 
     def on_planes(noisy: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ def nside_step(model: SphereDRUNet) -> int:
     return 2 ** len(model.downs)
 
 
-def _pixels_at_once(model: SphereDRUNet, device: torch.device) -> int:
+def pixels_at_once(model: SphereDRUNet, device: torch.device) -> int:
     features = _LIVE_FEATURES * model.head.out_channels * (3 // model.channels)
     if device.type == "cpu":
         return _CPU_BYTES // (4 * features)
@@ -84,12 +84,12 @@ def denoise_sphere(
     """
     whole, step = Grid.whole(len(noisy), "xy"), nside_step(model)
     nside, channels = whole.nside, min(noisy.shape[1], 3)
-    max_pixels = max_pixels or _pixels_at_once(model, noisy.device)
+    max_pixels = max_pixels or pixels_at_once(model, noisy.device)
     # A network with no path from input to output expects a picture as it is.
     centre = _centre(noisy) * model.residual
 
     def denoised(values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
-        change = _change(model, (values - centre)[:, :channels], levels * max(strength, 1), grid)
+        change = network_change(model, (values - centre)[:, :channels], levels * max(strength, 1), grid)
         values = values.clone()
         values[:, :channels].add_(change, alpha=min(strength, 1))
         return values
@@ -122,7 +122,7 @@ def _centre(sphere: Tensor) -> Tensor:
     return some[len(some) // 12 : -(len(some) // 12)].mean(0)
 
 
-def _change(model: SphereDRUNet, values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
+def network_change(model: SphereDRUNet, values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
     """What the network adds to (pixels, channels), within bounds that keep it safe on any values.
     It has no biases, so any scale suits it."""
     scale = levels.amax() * _TRAINED_RANGE
