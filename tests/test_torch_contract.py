@@ -11,8 +11,15 @@ from torch import distributed, func, nn
 from torch.autograd import forward_ad
 
 import oslo_ext
+import oslo_ext.ops.windows
 from oslo_ext import Grid, SphereDRUNet
 from oslo_ext.geometry.stencils import Stencil
+
+
+class Padded(nn.Module):
+    def forward(self, x):
+        return oslo_ext.functional.sphere_pad(x, 2, corners="fill").movedim(-3, -4).flatten(-3)
+
 
 # How to make each layer, and the shape of one sample.
 LAYERS = {
@@ -24,6 +31,7 @@ LAYERS = {
     "transposed": (lambda: oslo_ext.SphereConvTranspose2d(4, 6), (4, 48)),
     "subpixel": (lambda: oslo_ext.SphereSubpixelConv2d(4, 3, bias=False), (4, 48)),
     "multi-hop": (lambda: oslo_ext.SphereMultiHopConv2d(4, 6, 2, "concat"), (4, 48)),
+    "pad": (Padded, (4, 48)),
     "mean": (oslo_ext.SphereAvgPool2d, (4, 48)),
     "max": (oslo_ext.SphereMaxPool2d, (4, 48)),
     "shuffle": (oslo_ext.SpherePixelShuffle, (4, 48)),
@@ -169,6 +177,7 @@ def test_opcheck(place):
         (ops.conv_weight_grad, x, small, down, fine, coarse, torch.float32, 2),
         (ops.depthwise, x, tensor(4, 1, 3, 3), tensor(4), down, fine, coarse, False),
         (ops.depthwise_grad, x, small, down, fine, coarse, torch.float32),
+        (ops.pad, x, fine, 1, "fill", False),
         (ops.hierarchy, x, None, "max", coarse, fine, False),
         (ops.hierarchy, small, None, "shuffle", coarse, fine, True),
         (ops.bilateral, tensor(1, 2, 5, 6), None, None, None, 1.0, 1.0, 1.0, True, "", True),

@@ -10,6 +10,7 @@ from .hierarchy import (
     sphere_pixel_unshuffle,
     sphere_upsample,
 )
+from .pad import sphere_pad
 from .resample import equirectangular_to_healpix, healpix_to_equirectangular
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "sphere_conv2d",
     "sphere_conv_transpose2d",
     "sphere_max_pool2d",
+    "sphere_pad",
     "sphere_pixel_shuffle",
     "sphere_pixel_unshuffle",
     "sphere_subpixel_conv2d",

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from .faces import Places
 from .grid import Grid
 from .halo import halo_cells
+from .padding import earlier_repeats
 from .stencils import Stencil
 from .terms import Terms
 from .tiles import LINE, PIXEL, TILE, TILE_HEIGHT, TILE_WIDTH, Block
@@ -286,8 +287,7 @@ def _seam_passes(
     read, tap, written = _one_way_reads(terms, stencil, source, target, halves)
     if len(read) == 0:
         return []
-    pair = read * count + tap
-    repeat = np.arange(len(pair)) - np.searchsorted(pair, pair)
+    repeat = earlier_repeats(read * count + tap)
     planes, plane = np.unique(repeat * count + tap, return_inverse=True)
     rows, slot = np.unique(read, return_inverse=True)
     table = np.full((1 + len(planes), len(rows)), -1, np.int32)

@@ -70,5 +70,6 @@ class Stencil:
         """(dx, dy) for each tap: the output at (x, y) reads (stride x + dx, stride y + dy)."""
         steps = [self.dilation * index - self.halo for index in range(self.size)]
         if self.mirrored:
-            return list(product([self.stride - 1 - step for step in steps], repeat=2))
+            steps = [self.stride - 1 - step for step in steps]
+            return list(product(steps, steps))
         return [(dx, dy) for dy, dx in product(steps, repeat=2)]

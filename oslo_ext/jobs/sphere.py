@@ -89,7 +89,9 @@ def denoise_sphere(
     centre = _centre(noisy) * model.residual
 
     def denoised(values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
-        change = network_change(model, (values - centre)[:, :channels], levels * max(strength, 1), grid)
+        change = network_change(
+            model, (values - centre)[:, :channels], levels * max(strength, 1), grid
+        )
         values = values.clone()
         values[:, :channels].add_(change, alpha=min(strength, 1))
         return values

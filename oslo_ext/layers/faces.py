@@ -69,5 +69,5 @@ def _fused(padding: nn.Module, conv: nn.Conv2d) -> FaceConv2d:
         raise ValueError(f"{conv} has hooks, which would be lost: add them after fusing")
     width = getattr(padding, _PADDINGS[type(padding).__name__])
     layer = FaceConv2d(**arguments_of(conv) | {"padding": width, "device": "meta"})
-    layer.weight, layer.bias = conv.weight, conv.bias
+    layer.weight, layer.bias = conv.weight, conv.bias  # type: ignore[assignment]
     return layer.train(conv.training)
