@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from . import rings
 from .faces import ORDERS, Places, locate, pixel_numbers, pixel_places
 from .subset import Subset
 
@@ -114,6 +115,12 @@ class Grid:
     def places(self) -> Places:
         """The (face, x, y) of each pixel, in the data's order."""
         return pixel_places(self.nside, self.order, self.pixels)
+
+    def lonlat(self) -> tuple[Tensor, Tensor]:
+        """Each pixel's longitude, from 0 to 360, and latitude, in degrees and float64."""
+        pixels = rings.placed(self.nside, self.places())
+        latitudes = rings.latitude(self.nside, torch.arange(4 * self.nside, device="cpu"))
+        return rings.longitude(self.nside, pixels), latitudes[pixels.ring]
 
     def rows(self, face: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Where the pixels at these places stand in the data, or -1."""
