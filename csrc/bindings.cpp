@@ -9,7 +9,9 @@
 #include "common/depthwise.h"
 #include "common/dlpack.h"
 #include "common/hierarchy.h"
+#include "common/point_taps.h"
 #include "common/rearrange.h"
+#include "common/regrid.h"
 #include "common/resample.h"
 #include "common/windows.h"
 
@@ -128,6 +130,8 @@ PYBIND11_MODULE(_C, module) {
   define_op(module, "windows", &windows_args);
   define_op(module, "windows_grad", &windows_grad_args);
   define_op(module, "resample", &resample_args);
+  define_op(module, "regrid", &regrid_args);
+  define_op(module, "point_taps", &point_taps_args);
 }
 
 }  // namespace oslo

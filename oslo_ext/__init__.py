@@ -26,6 +26,7 @@ _NAMES = {
         "SphereUpsample",
     ],
     ".layers.multi_hop": ["SphereMultiHopConv2d"],
+    ".layers.regrid": ["LatLonToSphere", "SphereToLatLon"],
     ".models.drunet": ["SphereDRUNet"],
     ".models.pcnn": ["PCNN"],
     ".models.srcnn": ["SRCNN"],

@@ -12,13 +12,28 @@ from torch.autograd import forward_ad
 
 import oslo_ext
 import oslo_ext.ops.windows
-from oslo_ext import Grid, SphereDRUNet
+from oslo_ext import Grid, SphereDRUNet, functional
 from oslo_ext.geometry.stencils import Stencil
 
 
 class Padded(nn.Module):
     def forward(self, x):
         return oslo_ext.functional.sphere_pad(x, 2, corners="fill").movedim(-3, -4).flatten(-3)
+
+
+LAT, LON = [90, 10, -70], [0, 72, 144, 216, 288]
+TURN = torch.tensor([[0.6, 0, 0.8], [0, 1, 0], [-0.8, 0, 0.6]])
+
+
+class Call(nn.Module):
+    """A function as a layer."""
+
+    def __init__(self, function, *arguments):
+        super().__init__()
+        self.function, self.arguments = function, arguments
+
+    def forward(self, x):
+        return self.function(x, *self.arguments)
 
 
 # How to make each layer, and the shape of one sample.
@@ -37,6 +52,13 @@ LAYERS = {
     "shuffle": (oslo_ext.SpherePixelShuffle, (4, 48)),
     "unshuffle": (oslo_ext.SpherePixelUnshuffle, (4, 48)),
     "upsample": (oslo_ext.SphereUpsample, (4, 48)),
+    "to the sphere": (lambda: oslo_ext.LatLonToSphere(LAT, LON, Grid(2)), (4, 3, 5)),
+    "to lat-lon": (lambda: oslo_ext.SphereToLatLon(Grid(2), LAT, LON, "conservative"), (4, 48)),
+    "sample": (
+        lambda: Call(functional.sphere_sample, torch.tensor(LON), torch.tensor(20)),
+        (4, 48),
+    ),
+    "rotate": (lambda: Call(functional.sphere_rotate, TURN), (4, 48)),
     "bilateral": (lambda: oslo_ext.BilateralFilter(3, 1.0, 1.0), (2, 6, 7)),
     "sphere bilateral": (lambda: oslo_ext.SphereBilateralFilter(1, 1.0, 1.0), (2, 192)),
 }
@@ -83,7 +105,7 @@ def test_dtypes(case, dtype):
 def test_any_strides_of_input_and_gradient(case):
     layer, x = case
     x = x[:1].expand_as(x)
-    grad = torch.randn_like(layer(x)[:1]).expand(3, *[-1] * (x.dim() - 1))
+    grad = torch.randn_like(layer(x)[:1]).expand_as(layer(x))
     expected = results(layer, x.contiguous(), grad=grad.contiguous())
     for arrange in (
         lambda t: t,
@@ -171,6 +193,8 @@ def test_opcheck(place):
     ops, fine, coarse = torch.ops.oslo_ext, Grid(2).key, Grid(1).key
     x, small, weight = tensor(2, 4, 48), tensor(2, 4, 12), tensor(4, 4, 3, 3)
     same, down = Stencil(3).key, Stencil(3, 2).key
+    to_sphere, image = oslo_ext.LatLonToSphere(LAT, LON, Grid(2)), tensor(2, 4, 15)
+    no_holes = torch.zeros(1, dtype=torch.int32, device=place)
     for op, *arguments in [
         (ops.conv, x, weight, tensor(4), tensor(2, 4, 48), same, fine, fine, False, True, 1),
         (ops.conv, small, weight, None, None, down, fine, coarse, True, False, 1),
@@ -178,6 +202,9 @@ def test_opcheck(place):
         (ops.depthwise, x, tensor(4, 1, 3, 3), tensor(4), down, fine, coarse, False),
         (ops.depthwise_grad, x, small, down, fine, coarse, torch.float32),
         (ops.pad, x, fine, 1, "fill", False),
+        (ops.regrid, x, TURN[None].to(place), fine, "bilinear", 48, False),
+        (ops.regrid, image, None, to_sphere._regridding.key, "bilinear", 48, False),
+        (ops.regrid_adjoint, x, x.detach(), no_holes, TURN[None].to(place), fine, "nearest", False),
         (ops.hierarchy, x, None, "max", coarse, fine, False),
         (ops.hierarchy, small, None, "shuffle", coarse, fine, True),
         (ops.bilateral, tensor(1, 2, 5, 6), None, None, None, 1.0, 1.0, 1.0, True, "", True),

@@ -11,6 +11,7 @@ from .hierarchy import (
     sphere_upsample,
 )
 from .pad import sphere_pad
+from .regrid import sphere_rotate, sphere_sample
 from .resample import equirectangular_to_healpix, healpix_to_equirectangular
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "sphere_pad",
     "sphere_pixel_shuffle",
     "sphere_pixel_unshuffle",
+    "sphere_rotate",
+    "sphere_sample",
     "sphere_subpixel_conv2d",
     "sphere_upsample",
 ]

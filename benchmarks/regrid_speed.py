@@ -1,0 +1,167 @@
+"""Times regridding beside embedding_bag with ready tables, which is earth2grid's way; a new
+rotation beside a copy; and sampling beside healpy.
+
+Latitude-longitude fields come in planes, as files hold them, or channels-last. Spheres come
+pixel-major, as layers give them, or in planes. embedding_bag returns the layout that suits it.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from timing import clock, race
+from torch import Tensor, nn
+
+from oslo_ext import Grid, LatLonToSphere, SphereToLatLon
+from oslo_ext.functional import sphere_rotate, sphere_sample
+
+Row = dict[str, Any]
+Map = Callable[[Tensor], Tensor]
+CHANNELS = 64
+
+
+def era5(nside: int, shrink: int) -> tuple[LatLonToSphere, SphereToLatLon]:
+    rows, grid = 720 // shrink, Grid(max(nside // shrink, 1))
+    lat, lon = np.linspace(90, -90, rows + 1), np.arange(2 * rows) * 180 / rows
+    return LatLonToSphere(lat, lon, grid), SphereToLatLon(grid, lat, lon)
+
+
+def bags(layer: nn.Module, like: Tensor) -> dict[str, Map]:
+    """The layer's own weights, four to a bag, in embedding_bag with and without a copy first."""
+    table = layer._regridding.table(like)
+    taps = table.starts[:-1, None] + torch.arange(4, device=like.device)
+    is_tap, taps = taps < table.starts[1:, None], taps.clamp(max=len(table.sources) - 1)
+    order = slice(None) if table.targets is None else table.targets.argsort()
+    index, weights = (
+        table.sources[taps][order],
+        (table.weights[taps] * is_tap)[order].to(like.dtype),
+    )
+
+    def bag(x: Tensor, copy: bool) -> Tensor:
+        rows = x.flatten(2)[0].T
+        rows = rows.contiguous() if copy else rows
+        return nn.functional.embedding_bag(index, rows, per_sample_weights=weights, mode="sum").T
+
+    return {"as it is": partial(bag, copy=False), "copied": partial(bag, copy=True)}
+
+
+def laid_out(shape: tuple[int, ...], planes: bool, **options: Any) -> Tensor:
+    if planes:
+        return torch.randn(1, CHANNELS, *shape, **options)
+    return torch.randn(1, *shape, CHANNELS, **options).movedim(-1, 1)
+
+
+def with_backward(regrid: Map, x: Tensor, grad: Tensor) -> object:
+    out = regrid(x)
+    return torch.autograd.grad(out, x, grad.view(out.shape))
+
+
+def regrid_rows(
+    device: torch.device, shrink: int, dtypes: list[torch.dtype], **timing: Any
+) -> Iterator[Row]:
+    for nside in 256, 64:
+        for layer in era5(nside, shrink):
+            to_sphere = isinstance(layer, LatLonToSphere)
+            source, target = (layer.shape, (layer.grid.npix,))[:: 1 if to_sphere else -1]
+            for dtype in dtypes:
+                options = {"device": device, "dtype": dtype}
+                rivals = bags(layer, torch.empty(0, **options))
+                for planes in to_sphere, not to_sphere:
+                    x = laid_out(source, planes, **options).requires_grad_()
+                    grad = laid_out(target, not to_sphere, **options)
+                    ways = {"ours": layer} | (
+                        rivals if planes else {"as it is": rivals["as it is"]}
+                    )
+                    torch.testing.assert_close(
+                        layer(x).flatten(2)[0], ways["as it is"](x), atol=0.05, rtol=0.02
+                    )
+                    case = f"ERA5 {'to' if to_sphere else 'from'} nside {nside}, "
+                    case += f"{str(dtype)[6:]} {'planes' if planes else 'pixel-major'}"
+                    for suffix, calls in [
+                        ("", {name: partial(way, x.detach()) for name, way in ways.items()}),
+                        (
+                            ", with backward",
+                            {
+                                name: partial(with_backward, way, x, grad)
+                                for name, way in ways.items()
+                            },
+                        ),
+                    ]:
+                        times = race(calls, device, **timing)
+                        ours = times.pop("ours")
+                        yield {
+                            "case": case + suffix,
+                            "ms": {"ours": ours, "embedding_bag": min(times.values())},
+                        }
+
+
+def rotation_rows(device: torch.device, shrink: int, dtypes: list[torch.dtype]) -> Iterator[Row]:
+    """No table of a rotation is kept, so each call is as a new one."""
+    turn, npix = torch.linalg.qr(torch.randn(3, 3)).Q, Grid(max(256 // shrink, 1)).npix
+    for dtype in dtypes:
+        signal = torch.randn(1, npix, 16, device=device, dtype=dtype).mT
+        for name, x in ("pixel-major", signal), ("planes", signal.contiguous()):
+            calls = {
+                "ours": partial(sphere_rotate, x, turn),
+                "clone": x.clone,
+                "copy_": partial(torch.empty_like(x).copy_, x),
+            }
+            case = f"a new rotation of 16 channels at nside 256, {str(dtype)[6:]} {name}"
+            yield {"case": case, "ms": race(calls, device)}
+
+
+def sampling_rows(shrink: int) -> Iterator[Row]:
+    import healpy
+
+    random, count = np.random.default_rng(0), 1_000_000 // shrink**2
+    lon, lat = random.uniform(0, 360, count), np.degrees(np.arcsin(random.uniform(-1, 1, count)))
+    maps = random.normal(size=(8, Grid(max(256 // shrink, 1)).npix))
+    calls = {
+        "ours": partial(sphere_sample, torch.from_numpy(maps), lon, lat),
+        "healpy": partial(healpy.get_interp_val, maps, lon, lat, nest=True, lonlat=True),
+    }
+    error = abs(calls["ours"]().numpy() - calls["healpy"]()).max()
+    case = f"8 float64 maps at nside 256, a million random points, off by {error:.0e}"
+    yield {"case": case, "ms": race(calls, "cpu", rounds=3)}
+
+
+def gpu_rows(device: torch.device, shrink: int) -> Iterator[Row]:
+    dtypes = [torch.bfloat16, torch.float32]
+    yield from regrid_rows(device, shrink, dtypes, rounds=3, burst_ms=8)
+    yield from rotation_rows(device, shrink, dtypes)
+
+
+def set_up_rows(device: torch.device, shrink: int) -> Iterator[Row]:
+    """The first pass there and back, with gradients, of one channel: all four tables are made."""
+    start = clock(device)
+    there, back = era5(256, shrink)
+    x = torch.ones(there.shape, device=device, requires_grad=True)
+    back(there(x)).sum().backward()
+    yield {"case": "set-up for nside 256 and back", "ms": {"ours": 1e3 * (clock(device) - start)}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", default=["set-up", "regrid", "rotate", "sample"])
+    parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--shrink", type=int, default=1, help="divides sizes, for a rehearsal")
+    args = parser.parse_args()
+    dtypes = [torch.float32] + [torch.bfloat16] * (args.device.type == "cuda")
+    sections = {
+        "set-up": set_up_rows(args.device, args.shrink),
+        "regrid": regrid_rows(args.device, args.shrink, dtypes, rounds=3),
+        "rotate": rotation_rows(args.device, args.shrink, dtypes),
+        "sample": sampling_rows(args.shrink),
+    }
+    for name in args.sections:
+        for row in sections[name]:
+            ours = row["ms"].pop("ours")
+            rivals = (f"; {way} {ms:.3g} ms ({ms / ours:.2f}x)" for way, ms in row["ms"].items())
+            print(f"{row['case']}: {ours:.4g} ms{''.join(rivals)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

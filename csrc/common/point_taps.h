@@ -1,0 +1,233 @@
+// Makes the table with which regrid.h reads a whole HEALPix sphere at any points: those at given
+// longitudes and latitudes, or given directions after a rotation. A point that is not on the sphere
+// gets no weight.
+#pragma once
+
+#include "common/points.h"
+#include "common/regrid.h"
+#include "common/resample.h"
+
+namespace oslo {
+
+enum class Interpolation { nearest, bilinear, lanczos };
+
+template <Interpolation kMethod>
+constexpr int kPointTaps = kMethod == Interpolation::nearest    ? 1
+                           : kMethod == Interpolation::bilinear ? 4
+                                                                : kLanczosTaps * kLanczosTaps;
+
+struct PointTapsArgs {
+  Interpolation method;
+  PixelOrder order;
+  Dtype dtype;  // of the weights: float32 or float64
+  int nside, tables, points;
+  // Longitudes and latitudes in degrees and float64, or x, y and z in the weights' type.
+  const void* coordinates;
+  int64_t coordinate_stride;
+  const void* rotations;    // (tables, 3, 3) in the weights' type, or null
+  const void* colatitudes;  // of rings 0 to 4 nside, the poles too, in the coordinates' type
+  int32_t* sources;         // (tables, points, taps)
+  void* weights;
+};
+
+inline PointTapsArgs point_taps_args(Tensor sources, Tensor weights, Tensor coordinates,
+                                     std::optional<Tensor> rotations, Tensor colatitudes, int nside,
+                                     int order, int method) {
+  require(nside > 0 && nside <= 13377, "nside is out of range");
+  require(order >= 0 && order < 4 && method >= 0 && method < 3, "no such order or method");
+  require(weights.dtype == accumulator_of(weights.dtype), "weights are float32 or float64");
+  const Dtype real = rotations ? weights.dtype : Dtype::float64;
+  require(coordinates.has_shape({rotations ? 3 : 2, Tensor::kAny}) && coordinates.dtype == real &&
+              (coordinates.strides[1] == 1 || coordinates.shape[1] == 1),
+          "the points have the wrong shape or dtype");
+  require(!rotations || (rotations->has_shape({Tensor::kAny, 3, 3}) && rotations->is_contiguous() &&
+                         rotations->dtype == real),
+          "the rotations have the wrong shape or dtype");
+  require(colatitudes.has_shape({4 * nside + 1}) && colatitudes.is_contiguous() &&
+              colatitudes.dtype == real,
+          "the rings have the wrong shape or dtype");
+  const int64_t tables = rotations ? rotations->shape[0] : 1, points = coordinates.shape[1];
+  const int widths[] = {kPointTaps<Interpolation::nearest>, kPointTaps<Interpolation::bilinear>,
+                        kPointTaps<Interpolation::lanczos>};
+  const int64_t taps = tables * points * widths[method];
+  require(int32_list(sources) && sources.has_shape({taps}) && weights.has_shape({taps}) &&
+              weights.is_contiguous() && reinterpret_cast<uintptr_t>(sources.data) % 16 == 0 &&
+              reinterpret_cast<uintptr_t>(weights.data) % 16 == 0,
+          "the table does not fit the points");
+  return {Interpolation(method),
+          PixelOrder(order),
+          weights.dtype,
+          nside,
+          int(tables),
+          int(points),
+          coordinates.data,
+          coordinates.strides[0],
+          rotations ? rotations->data : nullptr,
+          colatitudes.data,
+          static_cast<int32_t*>(sources.data),
+          weights.data};
+}
+
+struct RingPlace {
+  int ring, phase;
+};
+
+// The inverse of ring_pixel.
+OSLO_HD RingPlace ring_place(int nside, int xy) {
+  const int face = xy / (nside * nside), x = xy % nside, y = xy / nside % nside;
+  const int ring = (face / 4 + 2) * nside - 1 - x - y, quarter = ring_quarter(nside, ring);
+  const int phase = (face % 4 * 2 + (face / 4 != 1)) * quarter + x - y;
+  return {ring, phase < 0 ? phase + 8 * quarter : phase};
+}
+
+constexpr int kCentredRings = 7;
+
+// Near a pole the faces' axes bend, and a window's centre of weight is up to half a pixel from its
+// point. This tilts the weights, each in proportion to its size, until the two coincide.
+template <class Real, class Wide>
+OSLO_HD void centre_window(const PointTapsArgs& args, Point<Real> point, const int32_t* xy,
+                           Wide* weights) {
+  constexpr int kTaps = kPointTaps<Interpolation::lanczos>;
+  const auto from_above = [&](float colatitude, float quadrants) {
+    const float radius = args.nside * sinf(colatitude), longitude = quadrants * float(kPi / 2);
+    return std::array<float, 2>{radius * cosf(longitude), radius * sinf(longitude)};
+  };
+  const auto folded = [](Real colatitude) { return smaller(colatitude, Real(kPi) - colatitude); };
+  const auto wanted = from_above(folded(point.colatitude), point.quadrants);
+  const auto offset = [&](int tap) {
+    const RingPlace place = ring_place(args.nside, xy[tap]);
+    const auto at = from_above(folded(static_cast<const Real*>(args.colatitudes)[place.ring]),
+                               0.5f * place.phase / ring_quarter(args.nside, place.ring));
+    return std::array<float, 2>{at[0] - wanted[0], at[1] - wanted[1]};
+  };
+  float mass = 0, miss_u = 0, miss_v = 0, mean_u = 0, mean_v = 0, uu = 0, uv = 0, vv = 0;
+  for (int tap = 0; tap < kTaps; ++tap) {
+    const auto [u, v] = offset(tap);
+    const float weight = weights[tap], size = fabsf(weight);
+    mass += size, miss_u += weight * u, miss_v += weight * v;
+    mean_u += size * u, mean_v += size * v;
+    uu += size * u * u, uv += size * u * v, vv += size * v * v;
+  }
+  mean_u /= mass, mean_v /= mass;
+  constexpr float kRidge = 1e-4f;  // for a point on a pixel, whose window is that pixel alone
+  uu += kRidge - mass * mean_u * mean_u, vv += kRidge - mass * mean_v * mean_v;
+  uv -= mass * mean_u * mean_v;
+  const float scale = 1 / (uu * vv - uv * uv);
+  const float tilt_u = (uv * miss_v - vv * miss_u) * scale;
+  const float tilt_v = (uv * miss_u - uu * miss_v) * scale;
+  for (int tap = 0; tap < kTaps; ++tap) {
+    const auto [u, v] = offset(tap);
+    weights[tap] += fabsf(weights[tap]) * (tilt_u * (u - mean_u) + tilt_v * (v - mean_v));
+  }
+}
+
+// The window that resample.h reads for a photo's pixel.
+template <class Real, class Wide>
+OSLO_HD void lanczos_taps(const PointTapsArgs& args, Point<Real> point, int32_t* sources,
+                          Wide* weights) {
+  const int nside = args.nside;
+  ResampleArgs one_column{};
+  one_column.nside = nside;
+  one_column.west = point.quadrants * (kPi / 2);
+  const Real ring = point.ring(nside);
+  const SphereWindows<1> window(one_column, ring, 0);
+  const int quadrant = window.quadrant[0], x = window.x[0], y = window.y[0];
+  const auto on_one_face = [&](int start) {
+    return start >= (start < 0 ? -nside : 0) && start + kLanczosTaps <= (start < 0 ? 0 : nside);
+  };
+  const int corner = on_one_face(x) && on_one_face(y) ? frame_pixel(nside, quadrant, x, y) : -1;
+  OSLO_UNROLL
+  for (int j = 0; j < kLanczosTaps; ++j) {
+    const float down = window.down[j][0] * window.scale[0] * float(point.presence);
+    OSLO_VECTOR_LOOP
+    for (int i = 0; i < kLanczosTaps; ++i) {
+      weights[j * kLanczosTaps + i] = down * window.across[i][0];
+      sources[j * kLanczosTaps + i] = corner + j * nside + i;
+    }
+  }
+  constexpr int kTaps = kPointTaps<Interpolation::lanczos>;
+  for (int tap = 0; corner < 0 && tap < kTaps; ++tap) {
+    sources[tap] = continued_pixel(nside, quadrant, x + tap % kLanczosTaps, y + tap / kLanczosTaps);
+  }
+  if (point.presence && smaller(ring, 4 * nside - ring) < smaller(kCentredRings, nside)) {
+    centre_window(args, point, sources, weights);
+  }
+  if (args.order == PixelOrder::nested) {
+    const int bits = int(log2f(nside) + 0.5f), last = nside - 1;
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const int xy = sources[tap];
+      sources[tap] = (xy & -(nside * nside)) | interleaved(xy & last, xy >> bits & last);
+    }
+  } else if (args.order != PixelOrder::xy) {
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const RingPlace place = ring_place(nside, sources[tap]);
+      sources[tap] = args.order == PixelOrder::ring
+                         ? pixel_number<PixelOrder::ring>(nside, place.ring, place.phase)
+                         : pixel_number<PixelOrder::pad_xy>(nside, place.ring, place.phase);
+    }
+  }
+}
+
+// One kind of table, with its choices made at compile time. A Real is a Scalar or a vector of them.
+template <class WideType, bool kRotated, Interpolation kMethod, PixelOrder kOrder>
+struct PointTaps {
+  using Wide = WideType;
+  using Scalar = std::conditional_t<kRotated, Wide, double>;
+  static constexpr int kWidth = kPointTaps<kMethod>;
+  static constexpr bool kTakesVectors = kMethod != Interpolation::lanczos;
+
+  // Where a result reads. load(pointer) gives the Real that stands there.
+  template <class Load>
+  OSLO_HD static auto point(const PointTapsArgs& args, int table, int index, Load load) {
+    const Scalar* const given = static_cast<const Scalar*>(args.coordinates) + index;
+    const auto first = load(given), second = load(given + args.coordinate_stride);
+    if constexpr (kRotated) {
+      return turned_back(static_cast<const Scalar*>(args.rotations) + 9 * table, first, second,
+                         load(given + 2 * args.coordinate_stride));
+    } else {
+      return point_at(first, second);
+    }
+  }
+
+  template <class Real, class Weight>
+  OSLO_HD static void find(const PointTapsArgs& args, Point<Real> point,
+                           typename Maths<Real>::Int* sources, Weight* weights) {
+    if constexpr (kMethod == Interpolation::nearest) {
+      *sources = nearest_pixel<kOrder>(args.nside, point);
+      *weights = point.presence;
+    } else if constexpr (kMethod == Interpolation::bilinear) {
+      bilinear_taps<kOrder>(args.nside, static_cast<const Scalar*>(args.colatitudes), point,
+                            sources, weights);
+    } else {
+      lanczos_taps(args, point, sources, weights);
+    }
+  }
+};
+
+// Calls `function` with an enumerator, at most kLast, as a compile-time constant.
+template <auto kLast, class Enum, class Function>
+void visit_enum(Enum value, Function&& function) {
+  if (value == kLast) return function(std::integral_constant<Enum, kLast>{});
+  constexpr int kNumber = int(kLast);
+  if constexpr (kNumber > 0) visit_enum<Enum(kNumber - 1)>(value, function);
+}
+
+// Calls `function` with the PointTaps that `args` asks for.
+template <class Function>
+void visit_point_taps(const PointTapsArgs& args, Function&& function) {
+  visit_enum<Interpolation::lanczos>(args.method, [&](auto method) {
+    visit_enum<PixelOrder::pad_xy>(args.order, [&](auto order) {
+      constexpr Interpolation kMethod = decltype(method)::value;
+      // Lanczos is slow enough to look at the order for each point.
+      constexpr PixelOrder kOrder =
+          kMethod == Interpolation::lanczos ? PixelOrder::xy : decltype(order)::value;
+      const bool single = args.dtype == Dtype::float32;
+      if (single && args.rotations) return function(PointTaps<float, true, kMethod, kOrder>{});
+      if (single) return function(PointTaps<float, false, kMethod, kOrder>{});
+      if (args.rotations) return function(PointTaps<double, true, kMethod, kOrder>{});
+      function(PointTaps<double, false, kMethod, kOrder>{});
+    });
+  });
+}
+
+}  // namespace oslo

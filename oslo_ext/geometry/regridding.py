@@ -1,0 +1,162 @@
+"""The weights between a latitude-longitude grid and pixels of the sphere.
+
+Taps are two (pixels, width) tensors: sources, and weights in float64. A tap may have no weight.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from . import rings
+from .latlon import LatLon
+from .rings import RingPixels
+
+Taps = tuple[Tensor, Tensor]
+
+# From here to a pole, rings bend so much that the straight way between two pixels leaves them.
+SHORT_RINGS = 32
+
+
+def _lanczos_stretches(latlon: LatLon, nside: int, ring: Tensor) -> tuple[float, Tensor]:
+    """How far the filter widens down and across, as in csrc/common/resample.h's ring_filter."""
+    equator = 90 / nside / latlon.columns.step
+    across = equator * nside / rings.quarter(nside, ring).double() / min(max(equator, 1), 4 / 3)
+    return max(math.degrees(0.9 / nside) / latlon.rows.step, 1), across.clamp(min=1)
+
+
+def _filter(method: str, position: Tensor, stretch: Tensor) -> Taps:
+    """The cells around positions on one axis."""
+    if method == "nearest":
+        return (position + 0.5).floor().long()[:, None], torch.ones_like(position)[:, None]
+    if method == "bilinear":
+        first = position.floor()
+        shares = torch.stack([first + 1 - position, position - first], 1)
+        return first.long()[:, None] + torch.arange(2, device=first.device), shares
+    steps = torch.arange(math.ceil(8 * stretch.max() - 1e-9), device=position.device)
+    cells = (position - 4 * stretch).ceil()[:, None] + steps
+    angle = ((cells - position[:, None]) * (math.pi / stretch)[:, None]).abs_().clamp_(min=1e-20)
+    weights = (angle.sin() * (angle / 4).sin_() / angle**2).masked_fill_(angle >= 4 * math.pi, 0)
+    return cells.long(), weights / weights.sum(1, keepdim=True)
+
+
+def interpolation(
+    latlon: LatLon, nside: int, pixels: RingPixels, method: str, mirror: bool = False
+) -> Taps:
+    """The cells that pixels read. Those outside the grid read none, or with `mirror` its image."""
+    ring, of_pixel = pixels.ring.unique_consecutive(return_inverse=True)
+    lat = latlon.rows.sign * rings.latitude(nside, ring)
+    lon = latlon.signed_longitude(rings.longitude(nside, pixels))
+    down, across = _lanczos_stretches(latlon, nside, ring)
+    rows, row_weights = _filter(method, latlon.rows.position(lat), torch.full_like(lat, down))
+    columns, column_weights = _filter(method, latlon.columns.position(lon), across[of_pixel])
+    if not mirror:
+        row_weights *= latlon.rows.covers(lat)[:, None]
+        column_weights *= latlon.columns.covers(lon)[:, None]
+    weights = row_weights[of_pixel, :, None] * column_weights[:, None]
+    return latlon.cells(rows[of_pixel], columns).flatten(1), weights.flatten(1)
+
+
+def _cells_between(edges: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The edges of the cells that each interval meets, padded by repeating the last."""
+    first = (torch.searchsorted(edges, low, right=True) - 1).clamp(min=0)
+    last = torch.searchsorted(edges, high).clamp(max=len(edges) - 1)
+    steps = torch.arange(max(int((last - first).max()), 1) + 1, device=edges.device)
+    return torch.minimum(first[:, None] + steps, last[:, None])
+
+
+def _mean_of_positive_part(start: Tensor, end: Tensor) -> Tensor:
+    """Of a linear function between these values."""
+    size = (start.abs() + end.abs()).clamp_(min=1e-100)
+    return (start + end).add_(size).square_().div_(size).div_(8)
+
+
+def overlaps(latlon: LatLon, nside: int, pixels: RingPixels) -> Taps:
+    """The exact areas that pixels share with cells, where a whole pixel has 2.
+
+    The HEALPix projection keeps areas. With `t` counting rings and `u` counting half pixels from
+    the middle of a quadrant, a pixel is the square |du| + |dt| <= 1, a parallel is a line of one
+    `t`, and a meridian is straight within each half of a pixel.
+    """
+    count = rings.quarter(nside, pixels.ring)
+    centre_t = (pixels.ring if latlon.rows.sign < 0 else 4 * nside - pixels.ring).double()
+    row_edges = rings.ring_at(nside, -latlon.rows.edges())
+    rows = _cells_between(row_edges, centre_t - 1, centre_t + 1)
+
+    # Three turns of columns, each followed by a gap that is empty if the grid goes all round.
+    height, width = latlon.shape
+    column_edges = torch.cat([latlon.columns.edges() + turn for turn in (-360, 0, 360)])
+    lon, half_pixel = latlon.signed_longitude(rings.longitude(nside, pixels)), 45 / count.double()
+    columns = _cells_between(column_edges.cummax(0)[0], lon - half_pixel, lon + half_pixel)
+    centre_u = latlon.columns.sign * (pixels.phase % (2 * count) - count).double()
+    slope = (column_edges[columns] - (lon - centre_u * half_pixel)[:, None])[:, None] / 45
+
+    west_of_edge = torch.zeros(len(lon), rows.shape[1] - 1, columns.shape[1], dtype=torch.float64)
+    for low, high in (-1, 0), (0, 1):
+        dt = (row_edges[rows] - centre_t[:, None]).clamp(low, high)[:, :, None]
+        du = slope * rings.quarter(nside, centre_t[:, None, None] + dt) - centre_u[:, None, None]
+        for side in 1, -1:
+            beyond = du + side * (1 - dt.abs())
+            west_of_edge.addcmul_(
+                _mean_of_positive_part(beyond[:, :-1], beyond[:, 1:]), dt.diff(dim=1), value=side
+            )
+    areas, columns = west_of_edge.diff(dim=2), columns[:, None, :-1] % (width + 1)
+    areas.masked_fill_((areas < 1e-13) | (columns == width), 0)
+    cells = rows[:, :-1, None].clamp(max=height - 1) * width + columns.clamp(max=width - 1)
+    return cells.int().flatten(1), areas.flatten(1)
+
+
+def bands(latlon: LatLon, nside: int, counts: Tensor, method: str, taps: int) -> Iterator[range]:
+    """Cuts pixels in RING order, of which each ring has `counts`, into runs of whole rings that
+    have about `taps` taps, and whose pixels have about as many as each other."""
+    down, across = _lanczos_stretches(latlon, nside, torch.arange(1, 4 * nside, device="cpu"))
+    widths = {"lanczos": 64 * down * across, "conservative": (2 * down + 1) * (across + 2)}
+    start, end, first_width = 0, 0, 1.0
+    for count, width in zip(
+        counts.tolist(), widths.get(method, torch.full_like(across, 4)).tolist(), strict=True
+    ):
+        if end > start and ((end - start) * width > taps or not 0.8 < width / first_width < 1.25):
+            yield range(start, end)
+            start = end
+        if end == start:
+            first_width = width
+        end += count
+    if end > start:
+        yield range(start, end)
+
+
+def polar_bilinear(nside: int, lon: Tensor, lat: Tensor) -> Taps:
+    """Bilinear taps, as RING numbers, for points from a pole to ring min(SHORT_RINGS, nside).
+
+    healpy follows the rings, and so errs in proportion to a field's slope: by 1% at nside 64.
+    Here a short ring is the polygon through its pixels. The pole is the mean of the first ring.
+    """
+    last_ring, from_pole = min(SHORT_RINGS, nside), (90 - lat.abs()).deg2rad()
+
+    def crossing(ring: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Where the points' meridians meet a ring: the colatitude, the pixel to the west, and how
+        far it is to the next. Rings up to nside all start half a pixel from longitude 0."""
+        along = lon / 90 * ring - 0.5
+        west, half_side = along.floor(), math.pi / 4 / ring.double()
+        off_centre, circle = (2 * (along - west) - 1) * half_side, rings.colatitude(nside, ring)
+        side = (circle.tan() * half_side.cos() / off_centre.cos()).atan()
+        share, is_short = (1 + off_centre.tan() / half_side.tan()) / 2, ring < last_ring
+        return side.where(is_short, circle), west.long(), share.where(is_short, along - west)
+
+    outer = (rings.ring_at(nside, lat.abs()).long() + 1).clamp(max=last_ring)
+    outer = (outer + (from_pole > crossing(outer)[0])).clamp(max=last_ring)
+    inner, at_pole = (outer - 1).clamp(min=1), outer == 1
+    (near, inner_west, inner_share), (far, outer_west, outer_share) = map(crossing, (inner, outer))
+    near = near.masked_fill(at_pole, 0)
+    outwards = ((from_pole - near) / (far - near)).clamp(0, 1)
+    of_pole = (1 - outwards) * at_pole / 4
+    sources, weights = [], []
+    for ring, west, share, weight in (
+        (inner, inner_west + 2 * at_pole, inner_share, (1 - outwards) * ~at_pole),
+        (outer, outer_west, outer_share, outwards),
+    ):
+        first = rings.first_number(nside, ring.where(lat > 0, 4 * nside - ring))
+        sources += [first + west % (4 * ring), first + (west + 1) % (4 * ring)]
+        weights += [weight * (1 - share) + of_pole, weight * share + of_pole]
+    return torch.stack(sources, 1), torch.stack(weights, 1).clamp(min=0)

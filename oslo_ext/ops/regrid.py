@@ -1,0 +1,216 @@
+"""Regridding by tables of taps, and its adjoint. csrc/common/regrid.h says how holes are treated.
+
+Signals here are (batch, channels, pixels), where the pixels may be cells or points too. Three
+arguments name the map:
+
+    points              where               method
+    None                a Regridding's key  its method
+    (2, P) lon and lat  the signal's grid   one of point_tables.WIDTHS
+    (S, 3, 3) rotations the signal's grid   likewise
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..geometry.grid import Grid
+from . import native, taps
+from .latlon_tables import Regridding
+from .layout import empty_signal, pixel_major
+from .point_tables import directions, point_tables
+from .registry import Op, attach_derivative, define_op, keep_grids, run
+from .taps import Pass, Table
+
+
+def _least_weight(method: str) -> float:
+    """Lanczos has negative weights, so that a small sum of them would magnify noise."""
+    return 0.25 if method == "lanczos" else 0.01
+
+
+def _on_gpu(x: Tensor) -> bool:
+    return native.backend(x.device) == "cuda"
+
+
+def readable(x: Tensor) -> Tensor:
+    """`x` in a layout that its device's kernels read fast."""
+    return x if _on_gpu(x) else pixel_major(x)
+
+
+def _empty(like: Tensor, pixels: int, planes: bool) -> Tensor:
+    if planes:
+        return like.new_empty(*like.shape[:2], pixels)
+    return empty_signal(like, like.shape[1], pixels)
+
+
+def _tables(x: Tensor, points: Tensor | None, where: str, method: str) -> Iterable[Table]:
+    if points is None:
+        return [Regridding.named(where).table(x)]
+    grid, dtype, rotations = Grid.from_key(where), taps.weight_dtype(x), None
+    if points.dim() == 3:
+        rotations = points.to(x.device, dtype, non_blocking=True).contiguous()
+        points = directions(grid, x.device, dtype)
+    places = points.contiguous()
+    return point_tables(
+        grid, method, lambda run: places[:, run], places.shape[1], rotations, x.device, dtype
+    )
+
+
+def _outputs(
+    x: Tensor, points: Tensor | None, where: str, method: str, pixels: int, planes: bool
+) -> tuple[Tensor, Tensor]:
+    return _empty(x, pixels, planes), x.new_empty(1, dtype=torch.int32)
+
+
+def _kernel(
+    x: Tensor, points: Tensor | None, where: str, method: str, pixels: int, planes: bool
+) -> tuple[Tensor, Tensor]:
+    if points is not None and points.dim() == 3 and points.is_cpu:
+        _require_rotations(points)
+    out, flag = _outputs(x, points, where, method, pixels, planes)
+    if not out.numel():
+        return out, flag.zero_()
+    if 64 * pixels > x.shape[2]:  # a few points are not worth a copy of the signal
+        x = readable(x)
+    for table in _tables(x, points, where, method):
+        table.launch(Pass.MEAN, out, x, flag, least_weight=_least_weight(method))
+    return out, flag
+
+
+def _require_rotations(matrices: Tensor) -> None:
+    values = matrices.detach().double().numpy()
+    if not (abs(values @ values.swapaxes(1, 2) - [[1, 0, 0], [0, 1, 0], [0, 0, 1]]) < 0.02).all():
+        raise ValueError("a rotation must be an orthogonal matrix")
+
+
+def add_adjoint(
+    total: Tensor | None,
+    table: Table,
+    grad: Tensor,
+    pixels: int,
+    holes: tuple[Tensor, ...] = (),
+) -> Tensor:
+    """`total` plus the adjoint of one band of a table that is used once. `holes` is the flag, the
+    signal and the rescaled gradient."""
+    wide = taps.weight_dtype(grad)
+    if not _on_gpu(grad):
+        if total is None:  # the first band clears it
+            total = _empty(grad[:, :, :0].to(wide), pixels, False)
+        table.launch(Pass.SPREAD, total, grad, *holes)
+        return total
+    adjoint, part = taps.transposed(table, pixels), _empty(grad, pixels, False)
+    if len(table.sources) > taps.MEDIUM_ENTRY * table.tables * min(pixels, table.entries):
+        adjoint = adjoint._replace(medium_entries=pixels)
+    adjoint.launch(Pass.SUM, part, grad, *holes)
+    return part if total is None else total.to(wide).add_(part)
+
+
+def _adjoint_output(
+    grad: Tensor,
+    x: Tensor,
+    flag: Tensor,
+    points: Tensor | None,
+    where: str,
+    method: str,
+    planes: bool,
+) -> Tensor:
+    return _empty(grad, x.shape[2], planes)
+
+
+def _adjoint_kernel(
+    grad: Tensor,
+    x: Tensor,
+    flag: Tensor,
+    points: Tensor | None,
+    where: str,
+    method: str,
+    planes: bool,
+) -> Tensor:
+    if not grad.numel():
+        return _empty(grad, x.shape[2], planes).zero_()
+    grad = readable(grad if grad.is_contiguous() or grad.mT.is_contiguous() else grad.contiguous())
+    may_have_holes = _on_gpu(x) or bool(flag)
+    holes = (flag, readable(x), torch.empty_like(grad)) if may_have_holes else ()
+    total = None
+    for table in _tables(x, points, where, method):
+        if holes:
+            table.launch(Pass.RESCALE, holes[2], holes[1], flag, grad, None, _least_weight(method))
+        if points is None:
+            total = _empty(grad, x.shape[2], planes)
+            Regridding.named(where).table(x, adjoint=True).launch(Pass.SUM, total, grad, *holes)
+        else:
+            total = add_adjoint(total, table, grad, x.shape[2], holes)
+    assert total is not None
+    if holes and points is not None and not _on_gpu(x):
+        total.masked_fill_(x.isnan(), 0)
+    return total.to(grad.dtype)
+
+
+_regrid = define_op("regrid", _kernel, _outputs)
+_regrid_adjoint = define_op("regrid_adjoint", _adjoint_kernel, _adjoint_output)
+
+
+def _keep_map(ctx: Any, where: str, method: str) -> None:
+    ctx.where, ctx.method = where, method
+    keep_grids(ctx, where)
+    if not torch.compiler.is_compiling():
+        ctx.regridding = Regridding.alive.get(where)
+
+
+class Regrid(Op):
+    """Returns `pixels` values for each channel, pixel-major or in `planes`, and the flag."""
+
+    @staticmethod
+    def forward(
+        x: Tensor, points: Tensor | None, where: str, method: str, pixels: int, planes: bool
+    ) -> tuple[Tensor, Tensor]:
+        return _regrid(x, points, where, method, pixels, planes)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        x, points, where, method, _, planes = inputs
+        _keep_map(ctx, where, method)
+        # Only a latitude-longitude signal gets its gradient in planes, and only if it came so.
+        ctx.planes = points is None and not planes and x.stride(1) != 1
+        ctx.save_for_backward(x, output[1], points)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        x, flag, points = ctx.saved_tensors
+        arguments = x.detach(), flag, points, ctx.where, ctx.method, ctx.planes
+        return run(RegridAdjoint, grad, *arguments), None, None, None, None, None
+
+
+class RegridAdjoint(Op):
+    """The gradient for `x`, of which only the holes matter."""
+
+    @staticmethod
+    def forward(
+        grad: Tensor,
+        x: Tensor,
+        flag: Tensor,
+        points: Tensor | None,
+        where: str,
+        method: str,
+        planes: bool,
+    ) -> Tensor:
+        return _regrid_adjoint(grad, x, flag, points, where, method, planes)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        grad, x, _, points, where, method, _ = inputs
+        _keep_map(ctx, where, method)
+        ctx.pixels = grad.shape[2]
+        ctx.save_for_backward(x, points)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, points = ctx.saved_tensors
+        holed = grad.masked_fill(x.isnan(), torch.nan)
+        out, _ = run(Regrid, holed, points, ctx.where, ctx.method, ctx.pixels, False)
+        return out.masked_fill(out.isnan(), 0), None, None, None, None, None, None
+
+
+attach_derivative("regrid", Regrid)
+attach_derivative("regrid_adjoint", RegridAdjoint)
