@@ -5,11 +5,13 @@ that module and starts such a run.
 """
 
 import importlib.util
+import re
 from functools import partial
 
 import pytest
 import torch
 
+from oslo_ext.cli import main
 from oslo_ext.ops import kernel_choice, native
 
 
@@ -78,6 +80,26 @@ def conv_device(request, monkeypatch):
         pytest.skip(f"this GPU cannot run the {kernel} kernel")
     with kernel_choice.conv_kernel(kernel):
         yield device
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder. A failure must print one line that matches `error`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, *more, error=None):
+        try:
+            status = main([*command.split(), *more])
+        except SystemExit as stop:
+            status = stop.code
+        printed = capsys.readouterr()
+        assert bool(status) == bool(error), printed.err
+        if error:
+            assert re.search(f"^oslo-ext: error: .*{error}.*\n\\Z", printed.err, re.MULTILINE)
+            assert all(line.startswith("oslo-ext: ") for line in printed.err.splitlines())
+        return printed
+
+    return run
 
 
 @pytest.fixture(autouse=True)

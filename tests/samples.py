@@ -1,10 +1,20 @@
 """Small image and sky-map files, written by other libraries than the ones under test."""
 
+import os
+from pathlib import Path
+
 import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+import oslo_ext
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(oslo_ext.__file__).parents[1])}
 ICC = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def files(folder="."):
+    return sorted(p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file())
 
 
 def random_pixels(shape, dtype="uint8"):

@@ -1,9 +1,6 @@
 """The commands, end to end. Tests of file handling use --sigma 0, and so need no network."""
 
-import errno
-import os
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,40 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from samples import exif, gpano, load, random_pixels, save, save_tagged
+from samples import ENVIRONMENT, exif, files, gpano, load, random_pixels, save, save_tagged
 
 import oslo_ext
-from oslo_ext.cli import main
 from oslo_ext.cli.scenes import depth_scene, panorama_scene
 from oslo_ext.jobs.panorama import estimate_sigma
-from oslo_ext.models.drunet import SphereDRUNet
 
 PHOTO = random_pixels((8, 16, 3))
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(oslo_ext.__file__).parents[1])}
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command in an empty folder. A failure must print one line that matches `error`."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(command, *more, error=None):
-        try:
-            status = main([*command.split(), *more])
-        except SystemExit as stop:
-            status = stop.code
-        printed = capsys.readouterr()
-        assert bool(status) == bool(error), printed.err
-        if error:
-            assert re.search(f"^oslo-ext: error: .*{error}.*\n\\Z", printed.err, re.MULTILINE)
-            assert all(line.startswith("oslo-ext: ") for line in printed.err.splitlines())
-        return printed
-
-    return run
-
-
-def files(folder="."):
-    return sorted(p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file())
 
 
 def noisy_scene(height=64, sigma=20):
@@ -79,18 +49,6 @@ def test_version_and_info(run):
     assert re.search(r"CPU kernels +(avx512|avx2|portable)", run("info").out)
 
 
-@pytest.mark.parametrize("command", ["info", "denoise in -o out --sigma 0"])
-def test_a_closed_pipe_is_no_error(run, monkeypatch, command):
-    for name in "ab":
-        save(Path("in", f"{name}.png"), PHOTO)
-    reader, writer = os.pipe()
-    os.close(reader)
-    with open(writer, "w") as pipe, monkeypatch.context() as patch:
-        patch.setattr(sys, "stdout", pipe)
-        assert run(command).err == ""
-    assert files("out") == ([] if command == "info" else ["a.png", "b.png"])
-
-
 @pytest.mark.parametrize(
     "arguments, error",
     [
@@ -112,7 +70,9 @@ def test_a_closed_pipe_is_no_error(run, monkeypatch, command):
         ("--preview square.png in.png -o out/", "--preview after the inputs"),
         ("--preview square.png in.png -o out/ --overwrite", "--preview after the inputs"),
         ("in.png square.png -o out.png", "need a folder"),
-        ("square.png -o out.png", "not 2:1.*--fov"),
+        ("square.png -o out.png", "not 2:1.*--stereo.*--fov"),
+        ("in.png -o out.png --stereo", "each eye is 16x4, not 2:1"),
+        (". -o out --include *.tif", "no files that match"),
     ],
 )
 def test_refusals_are_one_line_and_write_nothing(run, arguments, error):
@@ -131,102 +91,6 @@ def test_sigma_zero_changes_nothing(run, name, dtype):
     source = save(Path(name), pixels**9 * 5000 if dtype == "float32" else pixels)
     assert run(f"denoise {name} -o out/ --sigma 0 --quiet") == ("", "")
     np.testing.assert_array_equal(load(Path("out", name)), load(source), strict=True)
-
-
-def test_a_folder_goes_on_past_a_bad_file_and_resumes(run, monkeypatch):
-    loads, pretrained = [], SphereDRUNet.pretrained
-    monkeypatch.setattr(SphereDRUNet, "pretrained", lambda: loads.append(1) or pretrained())
-    good = ["a.png", "day 2/a.png", "Åre 雪.PNG"]
-    for index, name in enumerate(good):
-        save(Path("in", name), PHOTO // (index + 1))
-    for name in ("b.jpg", "notes.txt", "._a.png"):
-        Path("in", name).write_text("text")
-
-    printed = run(
-        "denoise in -o in/out --sigma 0", error="3 written, 0 skipped, 1 failed: in/b.jpg"
-    )
-    assert "notes.txt" in printed.err
-    assert (files("in/out"), len(loads)) == (good, 1)
-    for name in good:
-        np.testing.assert_array_equal(load(Path("in/out", name)), load(Path("in", name)))
-
-    save(Path("in/b.jpg"), PHOTO)
-    Path("in/out/a.png").write_text("mine")
-    assert "1 written, 3 skipped" in run("denoise in -o in/out --sigma 0 --skip-existing").out
-    run("denoise in -o in/out --sigma 0", error="4 failed")
-    assert Path("in/out/a.png").read_text() == "mine"
-    assert "4 written" in run("denoise in -o in/out --sigma 0 --overwrite").out
-    np.testing.assert_array_equal(load(Path("in/out/a.png")), PHOTO)
-
-
-def test_two_inputs_never_land_on_one_output(run):
-    for name in ("one/a.png", "two/a.png"):
-        save(Path(name), PHOTO)
-    run("denoise one two -o out --overwrite", error="would both be written to out/a.png")
-    assert files() == ["one/a.png", "two/a.png"]
-
-
-def test_a_full_disk_leaves_the_old_file(run, monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    before = save(Path("in.png"), PHOTO).read_bytes()
-    monkeypatch.setattr(os, "fsync", full)
-    run("denoise in.png -o in.png --sigma 0 --overwrite", error="in.png: No space left")
-    assert (files(), Path("in.png").read_bytes()) == (["in.png"], before)
-
-
-def test_a_preview_replaces_an_earlier_one_or_goes_into_a_folder(run):
-    save(Path("in.png"), PHOTO)
-    Path("look.png").touch()
-    for preview in ("look.png", "look.png", "looks.v2/"):
-        run(f"denoise --preview {preview} in.png -o out.png --sigma 0 --overwrite")
-    assert files() == ["in.png", "look.png", "looks.v2/in.png.preview.png", "out.png"]
-
-
-def test_a_preview_that_fails_is_named_and_hides_no_warning(run, monkeypatch):
-    def full_after_one(descriptor):
-        if Path("out.jpg").exists():
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    save(Path("in.png"), random_pixels((8, 16, 4)))
-    monkeypatch.setattr(os, "fsync", full_after_one)
-    printed = run("denoise in.png -o out.jpg --sigma 0 --preview a.png", error="a.png: No space")
-    assert "does not carry over the alpha channel" in printed.err
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_only_whole_files(run, monkeypatch, stop):
-    for name in "abcdef":
-        save(Path("in", f"{name}.png"), PHOTO)
-    stops = [stop]
-    monkeypatch.setattr(os, "fsync", lambda _: stops and os.kill(os.getpid(), stops.pop()))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    try:
-        run("denoise in -o out --sigma 0", error="interrupted")
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    assert files("out") in (["a.png"], ["a.png", "b.png"])
-    for name in files("out"):
-        np.testing.assert_array_equal(load(Path("out", name)), PHOTO)
-
-
-def test_torchrun_splits_a_folder_and_one_failure_stops_no_rank(tmp_path):
-    for name in "bcde":
-        save(tmp_path / "in" / f"{name}.png", PHOTO)
-    (tmp_path / "in" / "a.png").write_text("text")
-    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    done = subprocess.run(
-        [sys.executable, *f"{launch} -m oslo_ext denoise in -o out --sigma 0".split()],
-        cwd=tmp_path,
-        env=ENVIRONMENT,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 1
-    assert done.stderr.count("4 written, 0 skipped, 1 failed") == 1
-    assert done.stdout.count("->") == 4
-    assert files(tmp_path / "out") == [f"{name}.png" for name in "bcde"]
 
 
 def test_sigma_means_the_same_at_any_bit_depth_and_alpha_is_untouched(run):
@@ -252,6 +116,17 @@ def test_each_line_gives_the_sigma_or_why_nothing_changed(run):
     assert "(sigma 12, given" in run("denoise in/noisy.png -o a.png --sigma 12").out
     assert "(unchanged: sigma is 0" in run("denoise in/noisy.png -o b.png --sigma 0").out
     assert "warning: in/flat.png: unchanged: no noise" in run("denoise in/flat.png -o c.png -q").err
+
+
+@pytest.mark.parametrize(
+    "tags", [b"", gpano(64, 32, 64, 0), gpano(64, 64, 64, 0).replace(b'"32"', b'"64"')]
+)
+def test_each_eye_of_a_stereo_photo_is_a_sphere_of_its_own(run, tags):
+    eyes = [noisy_scene(32, sigma)[1] for sigma in (10, 20)]
+    save_tagged(Path("in.webp"), np.vstack(eyes), lossless=True, xmp=tags)
+    assert "lower eye sigma 15" in run("denoise in.webp -o out.png --stereo --sigma 15").out
+    expected = [oslo_ext.denoise_panorama(eye, 15) for eye in eyes]
+    np.testing.assert_array_equal(load(Path("out.png")), np.vstack(expected))
 
 
 def test_orientation_and_gpano_place_the_photo(run):

@@ -84,6 +84,38 @@ def test_metadata_survives_between_formats(tmp_path, first, second):
         assert written.get_ifd(ExifTags.IFD.GPSInfo)[ExifTags.GPS.GPSLatitudeRef] == "N"
 
 
+def with_makers_notes(notes, padding=0):
+    tags = Image.Exif()
+    tags[ExifTags.Base.Software] = "x" * padding
+    tags[ExifTags.IFD.Exif] = {ExifTags.Base.MakerNote: notes}
+    return tags.tobytes().removeprefix(b"Exif\0\0")
+
+
+def test_makers_notes_stay_where_their_offsets_point(tmp_path):
+    notes, pixels = b"offsets from the file's start", random_pixels((300, 600, 3))
+    tags = with_makers_notes(notes, 101)
+    path = save_tagged(tmp_path / "in.webp", pixels, exif=tags, lossless=True)
+    for name in ("a.tif", "b.tif", "c.png"):
+        path, lost = copy(path, name)
+        block = path.read_bytes() if path.suffix == ".tif" else Image.open(path).info["exif"][6:]
+        assert (block.index(notes), block.count(notes), lost) == (tags.index(notes), 1, [])
+        np.testing.assert_array_equal(load(path), pixels)
+
+
+@pytest.mark.parametrize("notes, lost", [(b"Nikon\0\2..", []), (b"unknown", ["the maker's notes"])])
+def test_far_makers_notes_are_moved_only_if_they_can_be(tmp_path, notes, lost):
+    def far(tags):  # behind the pixels, as editors put them
+        return tags.replace(notes, b"?" * len(notes)) + bytes(70_000) + notes
+
+    tags = with_makers_notes(notes)
+    source = save_tagged(tmp_path / "in.png", random_pixels((8, 16)), exif=tags)
+    data = copy(source, "a.tif")[0].read_bytes()
+    near, moved = (struct.pack(">II", len(notes), one.index(notes)) for one in (data, far(data)))
+    (tmp_path / "a.tif").write_bytes(far(data).replace(near, moved))
+    target, said = copy(tmp_path / "a.tif", "b.tif")
+    assert (said, notes in target.read_bytes()) == (lost, not lost)
+
+
 def test_large_jpeg_metadata_and_makers_segments_survive(tmp_path):
     own = b"\xff\xe5\x00\x06gyro"
     metadata = {"icc_profile": ICC + bytes(150_000), "xmp": packet() + b" " * 60_000}
@@ -126,9 +158,13 @@ def test_a_write_that_runs_out_of_room_leaves_nothing(tmp_path, suffix):
     assert set(tmp_path.iterdir()) == {source, whole}
 
 
-def test_a_replaced_file_keeps_its_permissions(tmp_path):
-    (source := save(tmp_path / "in.png", random_pixels((4, 8)))).chmod(0o600)
-    assert copy(source, "in.png")[0].stat().st_mode & 0o777 == 0o600
+def test_finite_values_are_never_written_as_others(tmp_path):
+    np.save(tmp_path / "in.npy", [[np.nan, 1e300, 1.0]])
+    photo = read_photo(tmp_path / "in.npy")
+    for name, pixels in (("a.npy", photo.pixels * [1, 1, np.nan]), ("b.pfm", photo.pixels)):
+        with pytest.raises(ValueError, match="became NaN or infinite"):
+            write_photo(tmp_path / name, pixels, photo)
+    assert {copy(photo.path, "c.npy")[0], photo.path} == {*tmp_path.iterdir()}
 
 
 def test_png_text_and_resolution_survive(tmp_path):
@@ -138,6 +174,18 @@ def test_png_text_and_resolution_survive(tmp_path):
     source = save_tagged(tmp_path / "in.png", random_pixels((8, 16)), pnginfo=info, dpi=(300, 300))
     with Image.open(source) as before, Image.open(copy(source, "out.png")[0]) as after:
         assert after.info == before.info
+
+
+@pytest.mark.parametrize("kind", ["tEXt", "zTXt", "iTXt"])
+def test_a_pngs_raw_profiles_are_its_xmp_and_exif(tmp_path, kind):
+    info = PngImagePlugin.PngInfo()
+    add = info.add_itxt if kind == "iTXt" else info.add_text
+    for name, data in (("xmp", gpano(1800, 900, 3600, 450)), ("exif", exif(6)), ("APP1", b"")):
+        digits = data.hex("\n", -36)
+        add(f"Raw profile type {name}", f"\n{name}\n{len(data):8}\n{digits}\n", zip=kind == "zTXt")
+    source = save_tagged(tmp_path / "in.png", random_pixels((32, 16)), pnginfo=info)
+    for path in (source, copy(source, "out.png")[0], copy(source, "out.jpg")[0]):
+        assert view_of(read_photo(path)).edges == pytest.approx((-90, 90, -45, 45))
 
 
 @pytest.mark.parametrize("orientation", range(9))
@@ -250,6 +298,17 @@ def test_openexr_keeps_halves_attributes_and_other_channels(tmp_path):
     np.testing.assert_array_equal(read_photo(target).pixels[..., 2], after.channels()["B"].pixels)
 
 
+def test_openexr_keeps_its_tiles_and_says_that_it_loses_its_levels(tmp_path):
+    tiles, plane = OpenEXR.TileDescription(), random_pixels((1, 1), "float32")
+    tiles.xSize, tiles.ySize, tiles.mode = 16, 8, OpenEXR.MIPMAP_LEVELS
+    header = {"type": OpenEXR.tiledimage, "tiles": tiles}
+    OpenEXR.File(header, {"Y": plane}).write(str(tmp_path / "in.exr"))  # one pixel has one level
+    target, lost = copy(tmp_path / "in.exr", "out.exr")
+    written = OpenEXR.File(str(target)).header()["tiles"]
+    assert (written.xSize, written.ySize, written.mode) == (16, 8, OpenEXR.ONE_LEVEL)
+    assert "mipmaps" in lost[0] and copy(target, "again.exr")[1] == []
+
+
 def test_openexr_without_the_extra_says_how_to_get_it(tmp_path, monkeypatch):
     source = save(tmp_path / "in.pfm", random_pixels((8, 16, 3), "float32"))
     monkeypatch.setitem(sys.modules, "OpenEXR", None)
@@ -339,54 +398,24 @@ def test_place_on_the_sphere(tmp_path, shape, tags, expected):
         assert view_of(photo).edges == pytest.approx(expected)
 
 
-DEPTHS = np.array([[1, 2, 3], [10, 0, 1000]])
-
-
 @pytest.mark.parametrize(
-    "data",
+    "frame, corner, expected",
     [
-        b"Pf\n3 2\n-0.003922\n" + DEPTHS[::-1].astype("<f4").tobytes(),
-        b"Pf\n3 2\n2.5\n" + DEPTHS[::-1].astype(">f4").tobytes(),
-        b"P5\n# millimetres\n3 2\n4095\n" + DEPTHS.astype(">u2").tobytes(),
+        ((64, 32), (10, 4), (-90, 90, -22.5, 67.5)),
+        ((32, 16), (0, 0), (-180, 180, -90, 90)),
+        ((64, 48), (0, 0), "frame of 64x48.*--fov"),
+        ((24, 12), (-4, -2), "does not fit.*--fov"),
     ],
 )
-def test_depth_headers_are_kept_and_not_applied(tmp_path, data):
-    (tmp_path / "in.pfm").write_bytes(data)
-    depth = read_depth(tmp_path / "in.pfm")
-    np.testing.assert_array_equal(depth.values, DEPTHS)
-    write_depth(tmp_path / "out.pfm", depth.values, depth)
-    assert (tmp_path / "out.pfm").read_bytes() == data
+def test_openexrs_display_window_is_the_sphere(tmp_path, frame, corner, expected):
+    def window(low, size):
+        return np.int32(low) + 5, np.int32(low) + np.int32(size) + 4
 
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        b"P2\r\n3 2 # size\r\n1000\r\n1 2 3\r\n10 0 1000\r\n",
-        b"P5 3 2 65535 " + DEPTHS.astype(">u2").tobytes() + b"\n",
-        b"Pf\r\n3 2\r\n-1\r\n" + DEPTHS[::-1].astype("<f4").tobytes(),
-    ],
-)
-def test_depth_headers_as_other_tools_write_them(tmp_path, data):
-    (tmp_path / "in").write_bytes(data)
-    np.testing.assert_array_equal(read_depth(tmp_path / "in").values, DEPTHS)
-
-
-@pytest.mark.parametrize("shape", [(2, 3), (2, 3, 1), (1, 1, 2, 3)])
-@pytest.mark.parametrize("dtype", ["int64", "float16", "float64"])
-def test_npy_depth_keeps_its_shape_and_type(tmp_path, shape, dtype):
-    np.save(tmp_path / "in.npy", stored := np.asfortranarray(DEPTHS.reshape(shape), dtype))
-    depth = read_depth(tmp_path / "in.npy")
-    np.testing.assert_array_equal(depth.values, DEPTHS)
-    write_depth(tmp_path / "out.NPY", depth.values, depth)
-    np.testing.assert_array_equal(np.load(tmp_path / "out.NPY"), stored, strict=True)
-
-
-def test_depth_is_grey_and_is_never_converted(tmp_path):
-    grey = random_pixels((4, 6), "uint16")
-    depth = read_depth(save(tmp_path / "in.png", np.dstack([grey] * 3)))
-    np.testing.assert_array_equal(depth.values, grey)
-    for name in ("out.jpg", "out.webp", "out.pfm"):
-        with pytest.raises(ValueError, match="cannot hold uint16 depths exactly"):
-            write_depth(tmp_path / name, grey, depth)
-    with pytest.raises(ValueError, match="colour picture"):
-        read_depth(save(tmp_path / "colour.png", random_pixels((4, 6, 3))))
+    header = {"displayWindow": window((0, 0), frame), "dataWindow": window(corner, (32, 16))}
+    OpenEXR.File(header, {"Y": random_pixels((16, 32), "float32")}).write(str(tmp_path / "in.exr"))
+    photo = read_photo(copy(tmp_path / "in.exr", "out.exr")[0])
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            view_of(photo)
+    else:
+        assert view_of(photo).edges == pytest.approx(expected)

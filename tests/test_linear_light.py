@@ -32,6 +32,13 @@ def test_values_that_the_denoiser_leaves_stay_exact(dtype, wraps):
     assert result.sum(where=[False] * 7 + [True] * 2) == pytest.approx(1.1, rel=2e-3)
 
 
+@pytest.mark.parametrize("linear", [False, True])
+@pytest.mark.parametrize("sigma", [-1, np.nan, [1, 2], np.ones(3), "5", True])
+def test_a_sigma_that_is_not_one_plain_number_is_refused(sigma, linear):
+    with pytest.raises((TypeError, ValueError), match="sigma must be"):
+        denoise_panorama(np.ones((8, 16)), sigma, linear=linear)
+
+
 def test_integers_are_not_linear_light():
     with pytest.raises(TypeError, match="must be floats"):
         denoise_panorama(np.ones((8, 16), np.uint8), linear=True)

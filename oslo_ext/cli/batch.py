@@ -12,10 +12,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..atomic import remove_partial_files_of
 from ..jobs.outcome import Outcome
-from .console import describe, quiet_libraries, report_error, say, warn
+from .console import describe, note, quiet_libraries, report_error, warn
 from .options import add_run_arguments
-from .tasks import Task, check_free, plan
+from .tasks import Task, check_free, check_input, plan
 
 
 class Item(Protocol):
@@ -60,6 +61,13 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", type=Path, metavar="IN", help="files, or folders to search")
     add("-o", "--output", required=True, metavar="OUT", help="a file, or a folder")
     add(
+        "--include",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="in folders, take only files that match, as in '*_depth.png' or 'depth/*'; may repeat",
+    )
+    add(
         "--preview",
         nargs="?",
         const="",
@@ -74,13 +82,14 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _still_to_do(tasks: list[Task]) -> list[Task]:
     return [
-        task._replace(preview=None) if task.preview and task.preview.is_file() else task
+        task._replace(preview=None) if task.preview and os.path.isfile(task.preview) else task
         for task in tasks
-        if not task.target.is_file()
+        if not os.path.isfile(task.target)
     ]
 
 
 def _read(task: Task, args: argparse.Namespace, open_item: Opener) -> Item:
+    check_input(task.source)
     for path in task.outputs:
         check_free(path, args.overwrite)
     return open_item(task, args)
@@ -107,7 +116,7 @@ def _write(task: Task, args: argparse.Namespace, item: Item) -> None:
         from ..files.preview import write_preview
 
         with _writing(task.preview):
-            write_preview(task.preview, item.picture())
+            write_preview(task.preview, item.picture(), task.source)
 
 
 def _described(part: str, outcome: Outcome) -> str:
@@ -120,7 +129,7 @@ def _announce(task: Task, outcomes: dict[str, Outcome], seconds: float, quiet: b
     """One line for the file. --quiet hides it, but not that work which was asked for is undone."""
     if not quiet:
         parts = [_described(part, outcome) for part, outcome in outcomes.items()]
-        say(f"{task.source} -> {task.target} ({'; '.join([*parts, f'{seconds:.1f} s'])})")
+        note(f"{task.source} -> {task.target} ({'; '.join([*parts, f'{seconds:.1f} s'])})")
         return
     for part, outcome in outcomes.items():
         if outcome.unchanged and (outcome.sigma, outcome.source) != (0, "given"):
@@ -142,6 +151,7 @@ def _process(
     writing: Future[None] | None = None
     # On Ctrl-C, leaving this block lets a write in progress finish.
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        writer.submit(int).result()  # a thread that Ctrl-C catches starting is not waited for
         reads = (reader.submit(_read, task, args, open_item) for task in tasks)
         upcoming = next(reads, None)
         for task in tasks:
@@ -198,6 +208,7 @@ def run_batch(
     tasks = plan(args, suffixes)
     with _ranks() as (rank, ranks, gather):
         share = tasks[rank::ranks]
+        remove_partial_files_of(path for task in share for path in task.outputs)
         todo = _still_to_do(share) if args.skip_existing else share
         tally = _process(todo, args, open_item, load_model)
         tally.skipped = len(share) - len(todo)
@@ -208,5 +219,5 @@ def run_batch(
         if rank == 0 and len(tasks) > 1 and failed:
             report_error(f"{summary}, {len(failed)} failed: {', '.join(failed)}")
         elif rank == 0 and (len(tasks) > 1 or skipped) and not args.quiet:
-            say(summary)
+            note(summary)
     return 1 if failed else 0

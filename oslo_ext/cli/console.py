@@ -2,9 +2,14 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
+from contextlib import suppress
 from typing import TextIO
+
+# With those that break a line or reverse its direction.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def describe(error: BaseException) -> str:
@@ -18,28 +23,46 @@ def describe(error: BaseException) -> str:
 
 
 def report_error(message: str) -> None:
-    _write(f"oslo-ext: error: {message}", sys.stderr)
+    with suppress(OSError):  # there is nowhere left to say so
+        _write(f"oslo-ext: error: {message}", sys.stderr)
 
 
 def warn(message: str) -> None:
-    _write(f"oslo-ext: warning: {message}", sys.stderr)
+    with suppress(OSError):
+        _write(f"oslo-ext: warning: {message}", sys.stderr)
 
 
-def say(message: str) -> None:
-    _write(message, sys.stdout)
+def say(text: str) -> None:
+    """Prints a command's result, which must not be lost in silence."""
+    for line in text.split("\n"):
+        _write(line, sys.stdout)
 
 
-def _write(line: str, stream: TextIO) -> None:
-    """Above any progress bar, and safe for a file name that the terminal cannot encode."""
+def note(message: str) -> None:
+    """Prints a line about work that has succeeded whether or not anyone can read of it."""
+    try:
+        _write(message, sys.stdout)
+    except OSError as error:
+        warn(f"{describe(error)}: the work goes on in silence")
+
+
+def _write(line: str, stream: TextIO | None) -> None:
+    """Above any progress bar, and safe for file names that would steer the terminal or that it
+    cannot encode. A stream that has failed is not tried again."""
     from tqdm import tqdm
 
+    if stream is None:  # it was closed when the program started
+        return
+    line = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], line)
     encoding = stream.encoding or "utf-8"
     try:
         tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), stream)
         stream.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough; the work goes on
+    except OSError as error:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+        if not isinstance(error, BrokenPipeError):  # there the reader, such as `head`, has enough
+            raise OSError(error.errno, error.strerror, "standard output") from error
 
 
 def quiet_libraries() -> None:

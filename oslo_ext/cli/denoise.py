@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the degrees that a photo covers, and how far its middle is above the horizon "
         "(default: from its GPano tags, or the whole sphere if it is 2:1)",
     )
+    add("--stereo", action="store_true", help="a photo holds two eyes' views, one over the other")
     add(
         "--columns",
         type=lambda text: [name.strip() for name in text.split(",")],
@@ -78,19 +79,32 @@ class _Photo:
                 f"--sigma {args.sigma:g} is off the scale: 255 is white at any bit depth"
             )
         self.args, self.file = args, read_photo(task.source)
-        self.view = args.fov or view_of(self.file)
+        if args.stereo and len(self.file.pixels) % 2:
+            raise ValueError("its height is odd, so it cannot be two eyes, one over the other")
+        self.view = args.fov or view_of(self.file, stereo=args.stereo)
         self.linear = is_linear(self.file)
         output_dtype(self.file, task.target)
 
     def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
+        import numpy as np
+
         from ..jobs.panorama import denoise_panorama
 
         unit = self.file.white / 255
         sigma = None if self.args.sigma is None else self.args.sigma * unit
+        options = job_options(self.args, model, device)
+        options |= {"view": self.view, "linear": self.linear}
+        names = ["upper eye", "lower eye"] if self.args.stereo else [""]
         told: list[Outcome] = []
-        options = job_options(self.args, model, device) | {"view": self.view, "linear": self.linear}
-        self.result = denoise_panorama(self.file.pixels, sigma, report=told.append, **options)
-        return {"": replace(told[0], sigma=told[0].sigma / unit)}
+        eyes = [
+            denoise_panorama(eye, sigma, report=told.append, **options)
+            for eye in np.split(self.file.pixels, len(names))
+        ]
+        self.result = np.concatenate(eyes) if self.args.stereo else eyes[0]
+        return {
+            name: replace(outcome, sigma=outcome.sigma / unit)
+            for name, outcome in zip(names, told, strict=True)
+        }
 
     def picture(self) -> Any:
         from ..files.preview import compare_photos

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,33 +23,37 @@ class Task(NamedTuple):
         return [self.target, self.preview] if self.preview else [self.target]
 
 
-def _raise(error: OSError) -> None:
-    raise error
-
-
-def _files_in(folder: Path, suffixes: tuple[str, ...], outputs: set[Path]) -> Iterator[Path]:
-    """Hidden files (macOS leaves them on cards) and this command's own outputs are not inputs."""
-    others = []
-    for parent, folders, names in os.walk(folder, onerror=_raise):
+def _files_in(
+    folder: Path, suffixes: tuple[str, ...], patterns: list[str], outputs: set[str]
+) -> Iterator[Path]:
+    """Hidden files (macOS leaves them on cards) and this command's own outputs are not inputs. A
+    folder that cannot be read is one, so that it fails by itself as a bad file does."""
+    others: list[str] = []
+    errors: list[OSError] = []
+    for parent, folders, names in os.walk(folder, onerror=errors.append):
         folders[:] = sorted(
             name
             for name in folders
-            if name[0] != "." and Path(parent, name).resolve() not in outputs
+            if name[0] != "." and os.path.realpath(Path(parent, name)) not in outputs
         )
         for name in sorted(name for name in names if name[0] != "."):
+            path = Path(parent, name)
+            if patterns and not any(Path(str(path).lower()).match(one.lower()) for one in patterns):
+                continue
             if not name.lower().endswith(suffixes):
                 others.append(name)
             elif not name.endswith(_PREVIEW_ENDING):
-                yield Path(parent, name)
+                yield path
+    yield from sorted(Path(error.filename) for error in errors)
     if others:
         warn(f"{folder}: left out {len(others)} of other types, such as {others[0]}")
 
 
 def _identity(path: Path) -> object:
     """Equal for two names of one file, through links and on disks that ignore case."""
-    if path.exists():
+    if os.path.exists(path):
         return path.stat().st_dev, path.stat().st_ino
-    return path.resolve()
+    return os.path.realpath(path)
 
 
 def _check_distinct(tasks: list[Task]) -> None:
@@ -82,6 +87,14 @@ def check_folder(folder: Path, *, create: bool) -> None:
         raise ValueError(f"cannot write to {nearest} ({error.strerror}): choose another") from error
 
 
+def check_input(path: Path) -> None:
+    """Refuses what is not a plain file: opening a pipe would wait for ever."""
+    if path.is_dir():
+        os.listdir(path)  # raises what kept it from being searched
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError(f"{path} is not a plain file: save it as one")
+
+
 def check_free(path: Path, overwrite: bool) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} exists and is not a plain file: choose another output")
@@ -108,18 +121,19 @@ def _check_preview(path: Path) -> None:
 def plan(args: argparse.Namespace, suffixes: tuple[str, ...]) -> list[Task]:
     """Folders are searched for files with these `suffixes`, and keep their layout."""
     inputs, output = list(dict.fromkeys(args.inputs)), Path(args.output)
-    many = len(inputs) > 1 or inputs[0].is_dir()
+    many = len(inputs) > 1 or os.path.isdir(inputs[0])
     surely_folder = _names_a_folder(args.output)
     if many and not surely_folder and output.name.lower().endswith(suffixes):
         raise ValueError(f"several inputs need a folder as the output, not {output}")
     to_folder = many or surely_folder or not output.suffix
     previews = Path(args.preview) if args.preview else None
-    own = {folder.resolve() for folder in (output, previews) if folder}
+    own = {os.path.realpath(folder) for folder in (output, previews) if folder}
 
     tasks = []
     for given in inputs:
-        for source in _files_in(given, suffixes, own) if given.is_dir() else [given]:
-            name = Path(source.name) if source is given else source.relative_to(given)
+        found = _files_in(given, suffixes, args.include, own) if os.path.isdir(given) else [given]
+        for source in found:
+            name = Path(source.name) if source == given else source.relative_to(given)
             target = output / name if to_folder else output
             if args.preview is None:
                 preview = None
@@ -131,7 +145,8 @@ def plan(args: argparse.Namespace, suffixes: tuple[str, ...]) -> list[Task]:
                 preview = previews
             tasks.append(Task(source, target, preview))
     if not tasks:
-        raise ValueError(f"found no files that end in {' '.join(suffixes)}")
+        matching = f"match {' or '.join(args.include)} and " * bool(args.include)
+        raise ValueError(f"found no files that {matching}end in {' '.join(suffixes)}")
     _check_distinct(tasks)
     if previews and tasks[0].preview == previews:
         _check_preview(previews)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from .codecs.png import PNG
+from .codecs.tiff import TIFF
 from .image import ImageFile
 
 SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".pnm", ".pfm", ".npy", ".exr")
@@ -18,7 +20,8 @@ _HOLDERS = {
 
 @dataclass(frozen=True)
 class DepthFile:
-    values: np.ndarray  # (H, W) as stored: a PFM's scale field is kept, and not applied
+    # (H, W) as stored: a PFM's scale field is not applied. Masked where the file marks no data.
+    values: np.ndarray
     image: ImageFile
 
     def as_float(self, holes: np.ndarray | bool = False) -> "DepthFile":
@@ -29,22 +32,26 @@ class DepthFile:
         if alpha is not None:
             alpha = (alpha / self.image.white).astype(np.float32)
         stored = replace(stored, pixels=stored.pixels.astype(np.float32), alpha=alpha, white=None)
-        values = np.where(holes, 0, self.values).astype(np.float32)
-        return DepthFile(values, replace(self.image, stored=stored))
+        values = np.where(holes | np.ma.getmask(self.values), 0, self.values).astype(np.float32)
+        no_data = None if stored.no_data is None else 0
+        return DepthFile(values, replace(self.image, stored=replace(stored, no_data=no_data)))
 
 
 def read_depth(path: str | os.PathLike[str]) -> DepthFile:
     """The depth map in a file. Three equal channels count as one; colours are refused."""
-    image = ImageFile.read(path)
+    image = ImageFile.read(path, depth=True)
     values = image.pixels
     if values.ndim == 3:
         grey = np.ascontiguousarray(values[..., 0])
         if not all(np.array_equal(grey, values[..., other], equal_nan=True) for other in (1, 2)):
             raise ValueError(
                 f"{path}: it is a colour picture, not a depth map: export the depth values "
-                "themselves, such as a 16-bit grey PNG"
+                "themselves, such as a 16-bit grey PNG, or pick them from a folder with --include"
             )
         values = grey
+    if image.stored.no_data is not None:
+        with np.errstate(over="ignore"):  # some float32 files name the largest float64
+            values = np.ma.masked_array(values, values == image.stored.no_data)
     return DepthFile(values, image)
 
 
@@ -61,9 +68,15 @@ def write_depth(path: str | os.PathLike[str], values: np.ndarray, like: DepthFil
     like.image.check_type(values)
     path = Path(path)
     check_depth_output(like, path)
-    stored = like.image.stored
+    stored, lost = like.image.stored, []
+    values = np.asarray(values)
+    if stored.no_data is not None:
+        if stored.no_data > 0:  # a depth that lands on the mark would become a hole
+            values = np.where(values == stored.no_data, like.values, values)
+        if like.image.output_format(path) not in (PNG, TIFF):
+            lost.append(f"the note that {stored.no_data:g} marks a hole")
     if stored.white:
         values = np.minimum(values, stored.white)
     if stored.pixels.ndim == 3:
         values = np.dstack([values] * 3)
-    return like.image.write(path, values, stored.alpha)
+    return like.image.write(path, values, stored.alpha) + lost

@@ -40,14 +40,14 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         ) from error
 
 
-def read_raster(path: Path) -> tuple[Raster, Format]:
+def read_raster(path: Path, *, depth: bool = False) -> tuple[Raster, Format]:
     """The image in a file, whose format is told by its content, whatever its name."""
     with path.open("rb") as file:
         start = file.read(16)
     for format in FORMATS:
         if re.match(format.signature, start, re.DOTALL):
             with reading(path, format.name):
-                raster = format.read(path)
+                raster = (format.read_depth if depth and format.read_depth else format.read)(path)
                 if raster.pixels.dtype.name not in format.dtypes:
                     raise UnusableFile(
                         f"its values are {raster.pixels.dtype}: save them as float32"

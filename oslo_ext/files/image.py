@@ -49,8 +49,8 @@ class ImageFile:
     orientation: int
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> "ImageFile":
-        raster, format = read_raster(Path(path))
+    def read(cls, path: str | os.PathLike[str], *, depth: bool = False) -> "ImageFile":
+        raster, format = read_raster(Path(path), depth=depth)
         return cls(Path(path), format, raster, _orientation(raster.exif))
 
     @cached_property
@@ -108,5 +108,5 @@ class ImageFile:
             raster = replace(raster, pixels=_turned(pixels, undo))
         elif raster.alpha is not None:
             raster = replace(raster, alpha=_turned(raster.alpha, self.orientation))
-        format.write(raster, path)
+        format.write(raster, path, self.path)
         return lost

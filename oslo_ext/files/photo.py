@@ -58,7 +58,10 @@ def write_photo(path: str | os.PathLike[str], pixels: np.ndarray, like: ImageFil
             not 0 <= pixels.min() <= pixels.max() < np.inf
         )
     if dtype.kind == "f":
-        pixels = pixels.astype(dtype, copy=False)
+        with np.errstate(over="ignore"):
+            pixels = pixels.astype(dtype, copy=False)
+        if not (finite := np.isfinite(pixels)).all() and np.isfinite(like.pixels[~finite]).any():
+            raise ValueError(f"{path}: not written, since finite values became NaN or infinite")
         alpha = alpha if alpha is None or dtype == like.stored.pixels.dtype else alpha.astype(dtype)
     elif format is PNM:
         pixels = np.minimum(pixels, like.white)

@@ -25,8 +25,8 @@ def is_other_picture(path: Path) -> bool:
     return read_raster(path)[0].pixels.shape[1] != 2 * _COLUMN_WIDTH
 
 
-def write_preview(path: Path, picture: np.ndarray) -> None:
-    format_named_by(path).write(Raster(picture), path)
+def write_preview(path: Path, picture: np.ndarray, source: Path | None = None) -> None:
+    format_named_by(path).write(Raster(picture), path, source)
 
 
 def _fitted(image: np.ndarray) -> np.ndarray:

@@ -30,6 +30,8 @@ class Raster:
     native: Any = None  # what only the same format can take back; its codec gives it meaning
     native_names: list[str] = field(default_factory=list)  # those things, as users know them
     lost: list[str] = field(default_factory=list)  # what no output will hold
+    no_data: float | None = None  # the value that marks a depth map's holes, if the file names one
+    crop: tuple[int, int, int] | None = None  # a larger frame's width and height, and our top in it
 
     def interleaved(self) -> np.ndarray:
         """The pixels with alpha, if any, as their last channel."""
@@ -52,12 +54,13 @@ class Format:
     alpha: bool = False
     metadata_bytes: int = 0  # the room for each of EXIF and XMP; a format with none has no ICC
     max_side: int = MAX_PIXELS
+    read_depth: Callable[[Path], Raster] | None = None  # where a depth map is read differently
 
-    def write(self, raster: Raster, path: Path) -> None:
+    def write(self, raster: Raster, path: Path, source: Path | None = None) -> None:
         """Whole or not at all. Encoders get no real file, since some miss a full disk."""
         encoded = io.BytesIO()
         self.encode(raster, encoded)
-        with atomic_path(path) as partial:
+        with atomic_path(path, source) as partial:
             partial.write_bytes(encoded.getbuffer())
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 import torch
@@ -18,7 +19,13 @@ def real_array(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def check_sigma(sigma: float | None) -> None:
-    if sigma is not None and not 0 <= sigma < math.inf:
+    if sigma is None:
+        return
+    if isinstance(sigma, bool) or not (
+        isinstance(sigma, Real) or (isinstance(sigma, np.ndarray | Tensor) and sigma.ndim == 0)
+    ):
+        raise TypeError(f"sigma must be one number, or None to measure it, not {sigma!r:.60}")
+    if not 0 <= sigma < math.inf:
         raise ValueError(f"sigma must be a finite number, zero or more, not {sigma}")
 
 

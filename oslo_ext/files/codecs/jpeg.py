@@ -14,7 +14,7 @@ from ..xmp import GPANO
 
 _QUALITY = 95
 _END_OF_IMAGE = b"\xff\xd9"
-_JFIF, _EXIF, _XMP = b"JFIF\0", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_JFIF, _EXIF, XMP_MARK = b"JFIF\0", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 _SEGMENT_BYTES = 65533
 _JFIF_END = 20  # in what the encoder writes
 # Segments that the encoder writes afresh, then those that are false of a file written anew.
@@ -41,7 +41,7 @@ def _read(path: Path) -> Raster:
         raise EOFError("the picture has no end")
 
     # A tool that injects GPano tags may add a packet of its own, and leave the first.
-    packets = [body for _, body in image.applist if body.startswith(_XMP)]
+    packets = [body for _, body in image.applist if body.startswith(XMP_MARK)]
     packet = max(packets, key=lambda body: GPANO.encode() in body, default=b"")
     kept, lost = [], []
     for name, body in image.applist:
@@ -57,7 +57,7 @@ def _read(path: Path) -> Raster:
     return Raster(
         np.asarray(image),
         exif=image.info.get("exif", b"").removeprefix(_EXIF),
-        xmp=packet.removeprefix(_XMP),
+        xmp=packet.removeprefix(XMP_MARK),
         icc=image.info.get("icc_profile") or b"",
         native=kept,
         native_names=[f"the JPEG's {name} data" for name in dict(kept) if name != "APP0"],
@@ -72,7 +72,7 @@ def _write(raster: Raster, file: BinaryIO) -> None:
     )
     room = _SEGMENT_BYTES - len(_EXIF)  # some cameras' EXIF runs over several segments
     tags = [_EXIF + raster.exif[start : start + room] for start in range(0, len(raster.exif), room)]
-    tags += [_XMP + raster.xmp] * bool(raster.xmp)
+    tags += [XMP_MARK + raster.xmp] * bool(raster.xmp)
     segments = [("APP1", body) for body in tags] + (raster.native or [])
     segments.sort(key=lambda segment: segment[0] != "APP0")
     # A file opens with JFIF or with EXIF. The encoder's own JFIF serves if there is neither.
@@ -90,6 +90,6 @@ JPEG = Format(
     _write,
     ("uint8",),
     exact=False,
-    metadata_bytes=_SEGMENT_BYTES - len(_XMP),
+    metadata_bytes=_SEGMENT_BYTES - len(XMP_MARK),
     max_side=65500,
 )

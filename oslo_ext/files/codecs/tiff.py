@@ -1,6 +1,7 @@
 """TIFF, through tifffile. OpenCV misreads separate planes and alpha, and keeps no tags."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,9 +10,19 @@ import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from ..raster import Format, Raster, UnusableFile, check_size, split_alpha
-from .tiff_tags import BYTE, UNDEFINED, Tag, byte_order, read_tags, write_tags
+from .tiff_tags import (
+    ASCII,
+    BYTE,
+    UNDEFINED,
+    Tag,
+    byte_order,
+    drop_far_notes,
+    read_tags,
+    write_tags,
+)
 
 _XMP, _ICC, _DESCRIPTION, _LAYERS, _SUBDIRECTORIES = 700, 34675, 270, 37724, 330
+_NO_DATA = 42113  # GDAL's
 # The tags that say how the pixels are stored, or where.
 _STORAGE = {254, 255, 256, 257, 258, 259, 262, 263, 266, 273, 277, 278, 279, 280, 281, 284, 317}
 _STORAGE |= {320, 322, 323, 324, 325, 330, 338, 339, 340, 341, 347, 513, 514, 529, 530, 531, 532}
@@ -56,6 +67,7 @@ def _read(path: Path) -> Raster:
         tags = read_tags(file)
         lost = ["the layers"] * (_LAYERS in tags)
         lost += ["the thumbnails or masks"] * (len(tiff.pages) > 1 or _SUBDIRECTORIES in tags)
+        lost += ["the maker's notes"] * drop_far_notes(tags)
         xmp, icc = (getattr(tags.get(code), "data", b"") for code in (_XMP, _ICC))
         stale = {_DESCRIPTION} if page.is_shaped else set()  # tifffile's own note of the layout
         for code in _STORAGE | stale | {_XMP, _ICC, _LAYERS}:
@@ -75,10 +87,18 @@ def _read(path: Path) -> Raster:
         )
 
 
+def _read_depth(path: Path) -> Raster:
+    raster = _read(path)
+    tag = read_tags(io.BytesIO(raster.exif)).get(_NO_DATA)
+    if not isinstance(tag, Tag):
+        return raster
+    return replace(raster, no_data=float(tag.data.strip(b"\0").replace(b",", b".")))
+
+
 def _write(raster: Raster, file: BinaryIO) -> None:
-    order = byte_order(raster.exif)
+    order, plain = byte_order(raster.exif), io.BytesIO()
     tifffile.imwrite(
-        file,
+        plain,
         raster.interleaved(),
         photometric="rgb" if raster.pixels.ndim == 3 else "minisblack",
         extrasamples=None if raster.alpha is None else raster.native or [EXTRASAMPLE.UNASSALPHA],
@@ -90,11 +110,18 @@ def _write(raster: Raster, file: BinaryIO) -> None:
         software=False,
     )
     described = read_tags(io.BytesIO(raster.exif))
-    tags = read_tags(file) | {code: tag for code, tag in described.items() if code not in _STORAGE}
-    for code, type, data in ((_XMP, BYTE, raster.xmp), (_ICC, UNDEFINED, raster.icc)):
+    tags = read_tags(plain) | {code: tag for code, tag in described.items() if code not in _STORAGE}
+    no_data = (
+        b"" if raster.no_data is None else f"{raster.no_data}\0".replace(".0\0", "\0").encode()
+    )
+    for code, type, data in (
+        (_XMP, BYTE, raster.xmp),
+        (_ICC, UNDEFINED, raster.icc),
+        (_NO_DATA, ASCII, no_data),
+    ):
         if data:
             tags[code] = Tag(type, len(data), data)
-    write_tags(file, tags, order)
+    write_tags(file, tags, order, plain.getbuffer())
 
 
 TIFF = Format(
@@ -106,4 +133,5 @@ TIFF = Format(
     ("int8", "int16", "int32", "uint32", "uint8", "uint16", "float16", "float32", "float64"),
     alpha=True,
     metadata_bytes=2**31,
+    read_depth=_read_depth,
 )

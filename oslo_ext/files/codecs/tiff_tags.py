@@ -5,17 +5,24 @@ tifffile writes no EXIF directories, and Pillow changes the types of tags and ga
 
 import io
 import struct
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+import numpy as np
 
 _ITEM_BYTES = dict(enumerate([1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4], start=1))
-BYTE, LONG, UNDEFINED = 1, 4, 7
-_SUBDIRECTORIES = {0: (34665, 34853), 34665: (40965,)}  # EXIF and GPS; interoperability
+BYTE, ASCII, LONG, UNDEFINED = 1, 2, 4, 7
+_STRIPS, _EXIF, _MAKERS_NOTES = 273, 34665, 37500
+# Most makers' notes hold offsets from the start of the file, and so cannot move. These can.
+_MOVABLE_NOTES = (b"Nikon\0\2", b"FUJIFILM", b"OLYMPUS\0", b"OM SYSTEM", b"Apple iOS", b"PENTAX ")
+_FAR = 2**16  # bytes
+_SUBDIRECTORIES = {0: (_EXIF, 34853), _EXIF: (40965,)}  # EXIF and GPS; interoperability
 
 
 class Tag(NamedTuple):
     type: int
     items: int
     data: bytes
+    start: int = 0  # where the data must stay, if it cannot move
 
 
 Directory = dict[int, "Tag | Directory"]
@@ -53,14 +60,28 @@ def read_tags(file: BinaryIO) -> Directory:
             elif 0 < length <= len(field):
                 tags[code] = Tag(type, items, field[:length])
             elif 0 < length <= size - number(field, order):
-                tags[code] = Tag(type, items, read(number(field, order), length))
+                data = read(place := number(field, order), length)
+                fixed = code == _MAKERS_NOTES and place >= 8 and not data.startswith(_MOVABLE_NOTES)
+                tags[code] = Tag(type, items, data, place if fixed else 0)
         return tags
 
     return directory(number(header[8:16] if big else header[4:8], order), 0)
 
 
-def write_tags(file: BinaryIO, tags: Directory, order: str) -> None:
-    """Appends `tags` to a TIFF file, or to an empty one, as its first and only directory."""
+def _fixed_notes(tags: Directory) -> Tag | None:
+    exif = tags.get(_EXIF)
+    notes = exif.get(_MAKERS_NOTES) if isinstance(exif, dict) else None
+    return notes if isinstance(notes, Tag) and notes.start else None
+
+
+def drop_far_notes(tags: Directory) -> bool:
+    """Removes maker's notes that could stay in place only behind much padding. True if it did."""
+    notes, exif = _fixed_notes(tags), tags.get(_EXIF)
+    return bool(notes and notes.start > _FAR and isinstance(exif, dict) and exif.pop(_MAKERS_NOTES))
+
+
+def write_tags(file: BinaryIO, tags: Directory, order: str, image: Any = b"") -> None:
+    """Writes a TIFF file of one directory. Its strips' offsets, if any, point into `image`."""
 
     def append(data: bytes) -> bytes:
         end = max(8, file.seek(0, io.SEEK_END))
@@ -71,11 +92,19 @@ def write_tags(file: BinaryIO, tags: Directory, order: str) -> None:
     def directory(tags: Directory) -> bytes:
         table = struct.pack(order + "H", len(tags))
         for code, tag in sorted(tags.items()):
-            type, items, data = tag if isinstance(tag, Tag) else (LONG, 1, directory(tag))
+            type, items, data, start = tag if isinstance(tag, Tag) else Tag(LONG, 1, directory(tag))
+            if start:
+                data = struct.pack(order + "I", start)
             field = data if len(data) <= 4 else append(data)
             table += struct.pack(order + "HHI4s", code, type, items, field)
         return append(table + bytes(4))
 
+    if notes := _fixed_notes(tags):
+        file.seek(notes.start)
+        file.write(notes.data)
+    if isinstance(strips := tags.get(_STRIPS), Tag):
+        offsets = np.frombuffer(strips.data, order + "u4") + number(append(image), order)
+        tags = tags | {_STRIPS: strips._replace(data=offsets.astype(order + "u4").tobytes())}
     first = directory(tags)
     file.seek(0)
     file.write((b"MM\0*" if order == ">" else b"II*\0") + first)
