@@ -122,7 +122,7 @@ class SRCNN(DepthDenoiser):
         seen = windows(estimate, residual, autocast_dtype(weight) or weight.dtype)
         features = functional.linear(seen, weight, self.head.bias).relu().permute(0, 3, 1, 2)
         for layer in self.body:
-            features = layer(features).relu_()
+            features = layer(features).relu()  # not in place, since a hook may keep the output
         # One output channel would leave most of a chip idle, so each of the kernel's five columns
         # gets its own, and tensor cores get the eight that they need.
         weight = functional.pad(self.tail.weight.transpose(0, 3), (0, 0, 0, 0, 0, 0, 0, 3))
