@@ -9,6 +9,7 @@
 #include "common/depthwise.h"
 #include "common/dlpack.h"
 #include "common/hierarchy.h"
+#include "common/max_pool.h"
 #include "common/point_taps.h"
 #include "common/rearrange.h"
 #include "common/regrid.h"
@@ -82,6 +83,10 @@ void require_device(const std::tuple<Items...>& items, int cuda_device) {
   std::apply([&](const auto&... item) { (require_device(item, cuda_device), ...); }, items);
 }
 
+void require_device(const std::optional<SeamTables>& tables, int cuda_device) {
+  if (tables) require_device(*tables, cuda_device);
+}
+
 // Defines name(backend, threads, cuda_device, stream, allocate, *parameters).
 template <class Args, class... Parameters>
 void define_op(py::module_& module, const char* name, Args (*checked)(Parameters...)) {
@@ -125,6 +130,7 @@ PYBIND11_MODULE(_C, module) {
   define_op(module, "depthwise", &depthwise_args);
   define_op(module, "depthwise_grad", &depthwise_grad_args);
   define_op(module, "hierarchy", &hierarchy_args);
+  define_op(module, "max_pool", &max_pool_args);
   define_op(module, "reorder", &reorder_args);
   define_op(module, "transpose", &transpose_args);
   define_op(module, "windows", &windows_args);

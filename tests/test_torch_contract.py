@@ -49,6 +49,9 @@ LAYERS = {
     "pad": (Padded, (4, 48)),
     "mean": (oslo_ext.SphereAvgPool2d, (4, 48)),
     "max": (oslo_ext.SphereMaxPool2d, (4, 48)),
+    "overlapping mean": (lambda: oslo_ext.SphereAvgPool2d(3, 2), (4, 48)),
+    "overlapping max": (lambda: oslo_ext.SphereMaxPool2d(3, 2), (4, 48)),
+    "bilinear": (lambda: oslo_ext.SphereUpsample(mode="bilinear"), (4, 48)),
     "shuffle": (oslo_ext.SpherePixelShuffle, (4, 48)),
     "unshuffle": (oslo_ext.SpherePixelUnshuffle, (4, 48)),
     "upsample": (oslo_ext.SphereUpsample, (4, 48)),
@@ -195,6 +198,7 @@ def test_opcheck(place):
     same, down = Stencil(3).key, Stencil(3, 2).key
     to_sphere, image = oslo_ext.LatLonToSphere(LAT, LON, Grid(2)), tensor(2, 4, 15)
     no_holes = torch.zeros(1, dtype=torch.int32, device=place)
+    _, winners = ops.max_pool(x, down, fine, coarse, True)
     for op, *arguments in [
         (ops.conv, x, weight, tensor(4), tensor(2, 4, 48), same, fine, fine, False, True, 1),
         (ops.conv, small, weight, None, None, down, fine, coarse, True, False, 1),
@@ -205,6 +209,10 @@ def test_opcheck(place):
         (ops.regrid, x, TURN[None].to(place), fine, "bilinear", 48, False),
         (ops.regrid, image, None, to_sphere._regridding.key, "bilinear", 48, False),
         (ops.regrid_adjoint, x, x.detach(), no_holes, TURN[None].to(place), fine, "nearest", False),
+        (ops.mean_pool, small, down, fine, coarse, True),
+        (ops.max_pool, x, down, fine, coarse, True),
+        (ops.max_pool_adjoint, small, winners, down, fine, coarse),
+        (ops.bilinear, small, coarse, fine, False),
         (ops.hierarchy, x, None, "max", coarse, fine, False),
         (ops.hierarchy, small, None, "shuffle", coarse, fine, True),
         (ops.bilateral, tensor(1, 2, 5, 6), None, None, None, 1.0, 1.0, 1.0, True, "", True),

@@ -123,6 +123,15 @@ inline DepthwisePass depthwise_pass_of(const DepthwiseTables& tables, int size, 
   return pass;
 }
 
+using SeamTables = std::tuple<Tensor, Tensor, Tensor>;
+
+inline Seams seams_of(const SeamTables& tables) {
+  const auto& [rows, starts, terms] = tables;
+  const int64_t count = rows.shape[0];
+  return {table_of(rows, {count}), table_of(starts, {count + 1}),
+          reinterpret_cast<const Seams::Term*>(table_of(terms, {Tensor::kAny, 2})), int(count)};
+}
+
 // Takes (channels, 1, size, size).
 inline DepthwiseWeight depthwise_weight_of(const Tensor& weight, const std::optional<Tensor>& bias,
                                            const Tensor& x) {
@@ -138,22 +147,15 @@ inline DepthwiseWeight depthwise_weight_of(const Tensor& weight, const std::opti
   return {weight.data, bias ? bias->data : nullptr, weight.dtype, int(size * size)};
 }
 
-// An adjoint has the three tables of `Seams`.
+// An adjoint has `seams`.
 inline DepthwiseArgs depthwise_args(Tensor x, Tensor weight, std::optional<Tensor> bias, Tensor out,
-                                    DepthwiseTables tables, std::optional<Tensor> seam_rows,
-                                    std::optional<Tensor> seam_starts,
-                                    std::optional<Tensor> seam_terms) {
+                                    DepthwiseTables tables, std::optional<SeamTables> seams) {
   DepthwiseArgs args{};
   args.dtype = x.dtype, args.x = rows_of(x, x.dtype), args.out = rows_of(out, x.dtype);
   args.weight = depthwise_weight_of(weight, bias, x);
   args.pass = depthwise_pass_of(tables, weight.shape[2], args.x, args.out);
-  args.adjoint = seam_rows && seam_starts && seam_terms;
-  if (args.adjoint) {
-    const int64_t count = seam_rows->shape[0];
-    args.seams = {table_of(*seam_rows, {count}), table_of(*seam_starts, {count + 1}),
-                  reinterpret_cast<const Seams::Term*>(table_of(*seam_terms, {Tensor::kAny, 2})),
-                  int(count)};
-  }
+  args.adjoint = seams.has_value();
+  if (seams) args.seams = seams_of(*seams);
   return args;
 }
 

@@ -21,15 +21,6 @@ OSLO_INLINE int64_t index_of(int channel, int length, int item) {
   return (int64_t{channel / kLanes<T>} * length + item) * kLanes<T> + channel % kLanes<T>;
 }
 
-// Calls visit(lane, count) for each vector of `channels`. For whole vectors the count is constant.
-template <class T, class Visit>
-OSLO_INLINE void for_each_vector(int channels, Visit&& visit) {
-  int lane = 0;
-  OSLO_ROLLED
-  for (; lane + kLanes<T> <= channels; lane += kLanes<T>) visit(lane, kLanes<T>);
-  if (lane < channels) visit(lane, channels - lane);
-}
-
 template <class T>
 struct Job {
   int sample, tile, channel, channels;

@@ -183,6 +183,15 @@ OSLO_INLINE void store(T* to, Vector<T> value, int count) {
   store_bytes(to, narrowed<T>(value), count * sizeof(T));
 }
 
+// Calls visit(lane, count) for each vector of `channels`. For whole vectors the count is constant.
+template <class T, class Visit>
+OSLO_INLINE void for_each_vector(int channels, Visit&& visit) {
+  int lane = 0;
+  OSLO_ROLLED
+  for (; lane + kLanes<T> <= channels; lane += kLanes<T>) visit(lane, kLanes<T>);
+  if (lane < channels) visit(lane, channels - lane);
+}
+
 // Copies `count` elements, converting them.
 template <class To, class From>
 OSLO_INLINE void convert(To* to, const From* from, int count) {

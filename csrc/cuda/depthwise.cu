@@ -6,7 +6,7 @@ namespace oslo {
 namespace {
 
 constexpr int kChunk = 32;  // channels in a block
-constexpr int kThreads = 256, kMaxRuns = 65535;
+constexpr int kThreads = 256;
 constexpr int kMaxSharedBytes = 64 << 10;  // what every supported GPU gives a block
 
 // A warp takes the chunk's channels of one output at a time.
@@ -131,18 +131,12 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-int64_t items_of(int per_sample, const Rows& x) {
-  const int64_t items = int64_t{per_sample} * x.batch;
-  require(items <= INT32_MAX, "a signal is too long");
-  return items;
-}
-
 template <class T>
 void add_seams(const DepthwiseArgs& args, bool whole_pieces, const Context& context) {
   const auto launch_with = [&](auto lanes, int shared_bytes) {
-    const int64_t threads = items_of(args.seams.count, args.x) * (kChunk / lanes);
+    const int64_t threads = int64_t{items_of(args.seams.count, args.x)} * (kChunk / lanes);
     const dim3 blocks(ceil_div(args.x.channels, kChunk),
-                      std::min<int64_t>(ceil_div(threads, kThreads), kMaxRuns));
+                      std::min<int64_t>(ceil_div(threads, kThreads), kMaxGridHeight));
     launch(depthwise_seam_kernel<T, lanes>, blocks, kThreads, shared_bytes, context, args);
   };
   if constexpr (sizeof(T) < 8) {
@@ -189,7 +183,7 @@ void run<Backend::cuda>(const DepthwiseArgs& args, const Context& context) {
   const int64_t items = items_of(pass.tiles, args.x);
   // A block that takes several items reads its weights once, but every multiprocessor needs work.
   const int run = std::clamp<int64_t>(items * chunks / (32 * multiprocessors(context)), 1, 4);
-  const dim3 blocks(chunks, std::min<int64_t>(ceil_div(items, run), kMaxRuns));
+  const dim3 blocks(chunks, std::min<int64_t>(ceil_div(items, run), kMaxGridHeight));
   visit_floating(args.dtype, [&](auto element) {
     using T = decltype(element);
     const bool whole_pieces = has_whole_pieces<T>(args.x) && has_whole_pieces<T>(args.out);

@@ -10,6 +10,14 @@
 
 namespace oslo {
 
+constexpr int kMaxGridHeight = 65535;  // in blocks
+
+inline int items_of(int per_sample, const Rows& x) {
+  const int64_t items = int64_t{per_sample} * x.batch;
+  require(items <= INT32_MAX, "a signal is too long");
+  return items;
+}
+
 // A source of any kind, to read one channel at a time.
 template <class T>
 struct Source {

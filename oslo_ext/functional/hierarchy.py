@@ -1,51 +1,61 @@
-"""Pooling, upsampling, pixel-shuffle and reordering."""
+"""Upsampling, pixel-shuffle and reordering."""
 
 from torch import Tensor
 
-from ..geometry.grid import Grid
+from ..geometry.grid import MAX_NSIDE, Grid
+from ..ops.bilinear import Bilinear
 from ..ops.hierarchy import Hierarchy
 from ..ops.registry import run
 from ..ops.reorder import Reorder
 from .signals import batched, grid_of, require_tensor, shaped_like, upsampling_grids
 
-
-def _down(x: Tensor, mode: str, grid: Grid | None) -> Tensor:
-    signal = batched(x)
-    fine = grid_of(signal, grid)
-    return shaped_like(x, run(Hierarchy, signal, None, mode, fine.coarser().key, fine.key, False))
-
-
-def _up(x: Tensor, mode: str, grid: Grid | None) -> Tensor:
-    signal = batched(x)
-    coarse, fine = upsampling_grids(signal, grid)
-    return shaped_like(x, run(Hierarchy, signal, None, mode, coarse.key, fine.key, True))
-
-
-def sphere_avg_pool2d(x: Tensor, grid: Grid | None = None) -> Tensor:
-    """The mean of each parent's children, on `grid.coarser()`."""
-    return _down(x, "mean", grid)
-
-
-def sphere_max_pool2d(x: Tensor, grid: Grid | None = None) -> Tensor:
-    """The largest of each parent's children, on `grid.coarser()`."""
-    return _down(x, "max", grid)
+Scale = float | tuple[float, float]
 
 
 def sphere_pixel_unshuffle(x: Tensor, grid: Grid | None = None) -> Tensor:
     """Child j of channel c becomes channel 4c + j on `grid.coarser()`; an absent child gives 0."""
-    return _down(x, "shuffle", grid)
+    signal = batched(x)
+    fine = grid_of(signal, grid)
+    return shaped_like(
+        x, run(Hierarchy, signal, None, "shuffle", fine.coarser().key, fine.key, False)
+    )
 
 
 def sphere_pixel_shuffle(x: Tensor, grid: Grid | None = None) -> Tensor:
     """Channel 4c + j becomes child j of channel c. `grid` is the result's."""
-    if batched(x).shape[1] % 4:
-        raise ValueError(f"pixel-shuffle needs a multiple of 4 channels, not {x.shape[-2]}")
-    return _up(x, "shuffle", grid)
+    signal = batched(x)
+    if signal.shape[1] % 4:
+        raise ValueError(f"pixel-shuffle needs a multiple of 4 channels, not {signal.shape[1]}")
+    coarse, fine = upsampling_grids(signal, grid)
+    return shaped_like(x, run(Hierarchy, signal, None, "shuffle", coarse.key, fine.key, True))
 
 
-def sphere_upsample(x: Tensor, grid: Grid | None = None) -> Tensor:
-    """Copies each pixel to its children. `grid` is the result's."""
-    return _up(x, "sum", grid)
+def upsampling_doublings(scale_factor: Scale, mode: str) -> int:
+    """Checks nn.Upsample's arguments, and returns how many times nside doubles."""
+    if mode not in ("nearest", "nearest-exact", "bilinear"):
+        raise ValueError(f'mode={mode!r} is not supported: use "nearest" or "bilinear"')
+    for doublings in range(MAX_NSIDE.bit_length()):
+        factor = 2**doublings
+        if scale_factor in (factor, (factor, factor), [factor, factor]):
+            return doublings
+    raise ValueError(f"scale_factor={scale_factor} is not supported: use one power of two")
+
+
+def sphere_upsample(
+    x: Tensor, grid: Grid | None = None, *, scale_factor: Scale = 2, mode: str = "nearest"
+) -> Tensor:
+    """torch's `interpolate` on each face with its halo. `grid` is the result's.
+
+    "nearest" copies each pixel to its children. "bilinear" weighs the four nearest pixels, or those
+    of them that are there.
+    """
+    signal = batched(x)
+    grids = upsampling_grids(signal, grid, upsampling_doublings(scale_factor, mode))
+    if mode == "bilinear":
+        return shaped_like(x, run(Bilinear, signal, grids[0].key, grids[-1].key, False))
+    for step in range(1, len(grids)):
+        signal = run(Hierarchy, signal, None, "sum", grids[step - 1].key, grids[step].key, True)
+    return shaped_like(x, signal)
 
 
 def reorder(x: Tensor, source: str, target: str) -> Tensor:

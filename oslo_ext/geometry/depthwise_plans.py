@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from .faces import Places
 from .grid import Grid
@@ -125,6 +126,16 @@ def _block_rows(
     is_mean = first != second
     table[outside] = first.where(~is_mean, first_mean - 1 + is_mean.cumsum(0)).int()
     return table.contiguous(), torch.stack([first, second], 1)[is_mean].int()
+
+
+def short_windows(
+    stencil: Stencil, source: Grid, target: Grid, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The rows of `target` whose windows have some pixels but not all, and how many they have."""
+    sources, targets, _, stride = depthwise_pass(stencil, source, target, False, device)
+    counts = avg_pool2d((sources >= 0).float(), stencil.size, stride, divisor_override=1)
+    short = (targets >= 0) & (counts > 0) & (counts < stencil.size**2)
+    return targets[short].long(), counts[short]
 
 
 def adjoint_seams(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> Seams:

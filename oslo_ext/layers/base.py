@@ -18,3 +18,13 @@ class SphereLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return "" if self.grid is None else f"grid={self.grid}"
+
+
+def require_same_padding(padding: object, halo: int) -> None:
+    """Checks the `padding` argument of a layer whose window reads `halo` pixels beyond a face."""
+    names = ("same", "valid") if halo == 0 else ("same",)
+    if padding not in (*names, halo, (halo, halo), [halo, halo]):
+        raise ValueError(
+            f'padding={padding!r} is not supported: the sphere has no border, so use "same" '
+            f"or {halo}"
+        )

@@ -18,8 +18,8 @@ from .layout import empty_signal, pixel_major
 from .registry import Op, attach_derivative, define_op, keep_grids, run
 
 
-def _plan(stencil: str, source: str, target: str, adjoint: bool, device: torch.device) -> Any:
-    """The pass's tables, and the adjoint's seams."""
+def plan_of(stencil: str, source: str, target: str, adjoint: bool, device: torch.device) -> Any:
+    """The pass's tables, and the adjoint's seams or None."""
 
     def build() -> tuple[Any, list[Tensor]]:
         window, grids = Stencil.from_key(stencil), (Grid.from_key(source), Grid.from_key(target))
@@ -27,7 +27,7 @@ def _plan(stencil: str, source: str, target: str, adjoint: bool, device: torch.d
         seams = [*adjoint_seams(window, *grids, device)] if adjoint else []
         rows = [grid.npix for grid in (grids[::-1] if adjoint else grids)]
         bound = (*map(to_dlpack, indices), stride, *rows)
-        return (bound, *([*map(to_dlpack, seams)] or [None] * 3)), indices + seams
+        return (bound, tuple(map(to_dlpack, seams)) or None), indices + seams
 
     return tables.cached(("depthwise", stencil, source, target, adjoint), device, build)
 
@@ -56,7 +56,7 @@ def _kernel(
     out = _output(x, weight, bias, stencil, source, target, adjoint)
     if out.numel():
         bias = None if bias is None else bias.contiguous()
-        plan = _plan(stencil, source, target, adjoint, x.device)
+        plan = plan_of(stencil, source, target, adjoint, x.device)
         native.launch("depthwise", pixel_major(x), weight.contiguous(), bias, out, *plan)
     return out
 
@@ -74,7 +74,7 @@ def _grad_kernel(
     weight, bias = _grad_outputs(x, grad_out, stencil, source, target, dtype)
     if x.numel() == 0:
         return weight.zero_(), bias.zero_()
-    forward = _plan(stencil, source, target, False, x.device)[0]
+    forward = plan_of(stencil, source, target, False, x.device)[0]
     native.launch("depthwise_grad", pixel_major(x), pixel_major(grad_out), weight, bias, forward)
     return weight, bias
 
