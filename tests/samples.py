@@ -28,7 +28,9 @@ def save(path, pixels):
     """Grey, RGB or RGBA, through OpenCV."""
     stored = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if pixels.ndim == 3 else pixels
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(cv2.imencode(path.suffix, stored)[1].tobytes())
+    # OpenCV 4 would write floats as LogLuv.
+    options = [cv2.IMWRITE_TIFF_COMPRESSION, 5] if path.suffix == ".tif" else []
+    path.write_bytes(cv2.imencode(path.suffix, stored, options)[1].tobytes())
     return path
 
 

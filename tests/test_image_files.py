@@ -311,6 +311,9 @@ def test_openexr_keeps_its_tiles_and_says_that_it_loses_its_levels(tmp_path):
 
 def test_openexr_without_the_extra_says_how_to_get_it(tmp_path, monkeypatch):
     source = save(tmp_path / "in.pfm", random_pixels((8, 16, 3), "float32"))
+    monkeypatch.setattr(OpenEXR, "__version__", "3.4.17")
+    with pytest.raises(ImportError, match="pip install -U OpenEXR"):
+        copy(source, "out.exr")
     monkeypatch.setitem(sys.modules, "OpenEXR", None)
     with pytest.raises(ImportError, match="pip install OpenEXR"):
         copy(source, "out.exr")
