@@ -73,7 +73,7 @@ def view_of(photo: ImageFile, *, stereo: bool = False) -> View:
         if all(name in tags for name in _SIZE_TAGS):
             numbers = _numbers(tags)
             if stereo and _has_shape(width, height, numbers[_TAGS[0]] / numbers[_TAGS[1]]):
-                # Some cameras' tags describe both eyes together.
+                # The tags describe both eyes together.
                 numbers |= {name: numbers[name] / 2 for name in numbers if "Width" not in name}
             return _tagged_view(numbers, width, eye_height)
         if not _has_shape(width, eye_height, 2):

@@ -75,11 +75,11 @@ def _read(path: Path) -> Raster:
         if kind in _TEXT and body.startswith(_RAW_KEYS):
             with suppress(ValueError, IndexError, zlib.error):  # a broken one stays plain text
                 profile = _text(kind, body).removeprefix(b"Exif\0\0")
-                is_exif = profile.startswith((b"II", b"MM"))
-                if not (exif if is_exif else xmp):
-                    exif, xmp = (
-                        (profile, xmp) if is_exif else (exif, profile.removeprefix(XMP_MARK))
-                    )
+                if profile.startswith((b"II", b"MM")):
+                    exif = exif or profile
+                else:
+                    xmp = xmp or profile.removeprefix(XMP_MARK)
+                if profile.removeprefix(XMP_MARK) in (exif, xmp):
                     kept.remove((kind, body))
     names = [f"the PNG's {kind.decode('latin-1')} chunk" for kind in dict(kept)]
     return Raster(*split_alpha(channels), None, exif, xmp, icc, kept, names, lost)

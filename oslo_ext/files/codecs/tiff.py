@@ -111,14 +111,10 @@ def _write(raster: Raster, file: BinaryIO) -> None:
     )
     described = read_tags(io.BytesIO(raster.exif))
     tags = read_tags(plain) | {code: tag for code, tag in described.items() if code not in _STORAGE}
-    no_data = (
-        b"" if raster.no_data is None else f"{raster.no_data}\0".replace(".0\0", "\0").encode()
-    )
-    for code, type, data in (
-        (_XMP, BYTE, raster.xmp),
-        (_ICC, UNDEFINED, raster.icc),
-        (_NO_DATA, ASCII, no_data),
-    ):
+    if raster.no_data is not None:
+        text = str(raster.no_data).removesuffix(".0").encode() + b"\0"
+        tags[_NO_DATA] = Tag(ASCII, len(text), text)
+    for code, type, data in ((_XMP, BYTE, raster.xmp), (_ICC, UNDEFINED, raster.icc)):
         if data:
             tags[code] = Tag(type, len(data), data)
     write_tags(file, tags, order, plain.getbuffer())
