@@ -5,9 +5,12 @@ To hold both sides to AVX2: OSLO_EXT_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_C
 """
 
 import argparse
+import ctypes
+import re
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +62,22 @@ def require_close(name: str, ours: Tensor, theirs: Tensor, tolerance: float) -> 
     error = float((ours - theirs).abs().max() / theirs.abs().max())
     if not error <= tolerance:
         raise SystemExit(f"{name} differs from ours by {error:.1e} of the largest value")
+
+
+def added_peak_megabytes(work: Work, device: torch.device | str = "cpu") -> float:
+    """How far one call raises the memory in use."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - held) / 2**20
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory unseen
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = Path("/proc/self/status").read_text()
+    work()
+    after = Path("/proc/self/status").read_text()
+    first, last = (int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in (before, after))
+    return (last - first) / 1024
 
 
 def forward_only(forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

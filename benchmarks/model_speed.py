@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 import weather_models
-from conv_speed import require_close
+from conv_speed import added_peak_megabytes, require_close
 from timing import Work, race
 from torch import nn
 from torch.utils._pytree import tree_map
@@ -81,8 +81,9 @@ def gpu_rows(
     blocks: int = UNET_BLOCKS,
     batch: int | None = None,
     rounds: int = 5,
+    only: Sequence[str] = (),
 ) -> Iterator[dict[str, Any]]:
-    """Times every rival eager, and those named in `compiled` under torch.compile too."""
+    """Times every rival, or `only` some, eager; and those in `compiled` under torch.compile too."""
     device, training = torch.device(device), mode == "training"
     nside, batch = max(NSIDE // shrink, 16), batch or max(BATCHES[name] // shrink, 1)
     # physicsnemo marks its padding for a profiler, which would break its compiled graph.
@@ -92,7 +93,9 @@ def gpu_rows(
     for rival in compiled:
         models[f"compiled {rival}"] = torch.compile(models[rival], fullgraph=True, dynamic=False)
     works = {
-        rival: partial(step, model, arguments, device, training) for rival, model in models.items()
+        rival: partial(step, model, arguments, device, training)
+        for rival, model in models.items()
+        if not only or rival.removeprefix("compiled ") in ("ours", *only)
     }
     ours = works["ours"]()
     for rival, work in works.items():
@@ -103,7 +106,9 @@ def gpu_rows(
 
     title = {"dlwp": "DLWP", "unet": f"U-Net, {blocks} blocks a level"}[name]
     case = f"{title}, nside {nside}, batch {batch}, {mode}"
-    yield {"case": case, "ms": race(works, device, rounds)}
+    times = race(works, device, rounds)
+    peaks = {rival: added_peak_megabytes(work, device) for rival, work in works.items()}
+    yield {"case": case, "ms": times, "MB": peaks}
     if device.type == "cuda" and name == "unet":  # whose small layers leave a GPU waiting
         graphs = {rival: captured(work) for rival, work in works.items()}
         yield {"case": f"{case}, as a CUDA graph", "ms": race(graphs, device, rounds)}
@@ -117,6 +122,7 @@ def main() -> None:
     parser.add_argument(
         "--compile", nargs="*", default=[], choices=["ours", "pad+conv", "their code"]
     )
+    parser.add_argument("--only", nargs="+", default=(), help="the rivals to time beside ours")
     parser.add_argument("--batch", type=int, help="by default each model's own")
     parser.add_argument("--blocks", type=int, default=UNET_BLOCKS, help="at each U-Net level")
     parser.add_argument("--shrink", type=int, default=1, help="divides nside and the batch")
@@ -125,11 +131,12 @@ def main() -> None:
     for name in args.models:
         compiled = [rival for rival in args.compile if name == "dlwp" or rival != "their code"]
         for mode in args.modes:
-            options = compiled, args.blocks, args.batch, args.rounds
+            options = compiled, args.blocks, args.batch, args.rounds, args.only
             for row in gpu_rows(args.device, args.shrink, name, mode, *options):
                 print(row["case"])
                 for rival, ms in row["ms"].items():
-                    print(f"  {rival:28}{ms:10.1f} ms{ms / row['ms']['ours']:7.2f} x ours")
+                    memory = f"{row['MB'][rival]:8.0f} MB" if "MB" in row else ""
+                    print(f"  {rival:28}{ms:10.1f} ms{ms / row['ms']['ours']:7.2f} x ours{memory}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Times ops of many shapes, drawn from a seed, beside their best alternative. The worst come first.
 
 conv       convolutions against pad+conv; a patch against conv2d on the bare patch
+windows    wide, dilated and grouped convolutions against pad+conv
 copies     pooling, pixel-shuffle and reordering against torch's copy of as many bytes
 layers     every module, against pad+conv or torch's own on bare faces
 filters    the bilateral filters and resampling against OpenCV
@@ -14,7 +15,6 @@ import argparse
 import math
 import multiprocessing
 import random
-import re
 import statistics
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -23,8 +23,9 @@ from pathlib import Path
 
 import cv2
 import torch
+from conv_speed import added_peak_megabytes
 from sweep_jobs import filter_case, job_case, report_commands
-from sweep_layers import conv_case, copy_case, layer_case, network_case, signal
+from sweep_layers import conv_case, copy_case, layer_case, network_case, signal, window_case
 from timing import Case, Work, clock, race
 
 from oslo_ext import Grid, functional
@@ -32,6 +33,7 @@ from oslo_ext import Grid, functional
 # How each part draws a case, and how many it draws.
 DRAWN = {
     "conv": (conv_case, 100),
+    "windows": (window_case, 60),
     "copies": (copy_case, 100),
     "layers": (layer_case, 60),
     "filters": (filter_case, 40),
@@ -42,13 +44,7 @@ PARTS = (*DRAWN, "network", "start", "commands")
 
 def peak_megabytes(side: str, *network: object) -> float:
     """How far one call raises the peak memory of the process, which must be a fresh one."""
-    work = getattr(network_case(*network), side)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = Path("/proc/self/status").read_text()
-    work()
-    after = Path("/proc/self/status").read_text()
-    first, last = (int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in (before, after))
-    return (last - first) / 1024
+    return added_peak_megabytes(getattr(network_case(*network), side))
 
 
 def report(title: str, cases: Iterator[Case], rounds: int, shown: int, least_ms: float) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 from baselines import PadConv, Planar, drunet
-from conv_speed import TOLERANCES, forward_only, require_close, with_backward
+from conv_speed import TOLERANCES, Shape, forward_only, require_close, rivals, with_backward
 from timing import Case
 from torch import Tensor, nn
 from torch.nn.functional import conv_transpose2d
@@ -82,6 +82,17 @@ def conv_case(rng: random.Random) -> Case:
     for side in sides:
         side[1].requires_grad_(), side[2].requires_grad_()
     return Case(name, *(partial(with_backward, *side) for side in sides))
+
+
+def window_case(rng: random.Random) -> Case:
+    size, dilation = rng.choice(((3, 1), (3, 2), (3, 3), (3, 4), (5, 1), (5, 2), (7, 1)))
+    channels = rng.choice(CHANNELS[3:])
+    groups = rng.choice((1, 1, 2, 4, channels)[2 * ((size, dilation) == (3, 1)) :])
+    nside, batch = draw_size(rng, 16 * channels, (size * channels) ** 2 // groups)
+    shape = Shape(max(nside, 4), channels, channels, size, dilation, groups)
+    backward = rng.random() < 0.4
+    works = rivals(shape, batch, torch.device("cpu"), "float32", ["pad+conv"])[backward]
+    return Case(f"{shape}, batch {batch}{', backward' * backward}", *works.values())
 
 
 def plain_copy(data: Tensor) -> Tensor:

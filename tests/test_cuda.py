@@ -39,6 +39,13 @@ def test_a_pipeline_that_does_not_fit_is_refused(hopper):
         sphere_conv2d(x, weight)
 
 
+def test_the_choice_names_mma_for_what_the_hopper_kernels_leave_out(hopper):
+    with conv_kernel("hopper"):
+        assert choose_conv_kernel(hopper, torch.float16, "weight gradient").kernel == "hopper"
+        assert choose_conv_kernel(hopper, torch.float32, "weight gradient").kernel == "mma"
+        assert choose_conv_kernel(hopper, torch.float16, "sparse convolution").kernel == "mma"
+
+
 def test_float32_follows_torchs_tf32_setting(device):
     if native.backend(device) != "cuda":
         pytest.skip("TF32 is a matter for GPUs")

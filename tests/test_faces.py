@@ -109,3 +109,33 @@ def test_what_cannot_be_fused_is_refused_and_left_alone(layers, message):
     with pytest.raises(ValueError, match=message):
         fuse_face_padding(model)
     assert list(model) == layers
+
+
+@pytest.mark.parametrize("kind", ["HEALPixRecUNet", "HEALPixUNet"])
+def test_physicsnemos_own_models(kind):
+    models = pytest.importorskip("physicsnemo.models.dlwp_healpix")
+    config = pytest.importorskip("omegaconf").OmegaConf.create
+
+    def part(name, **arguments):
+        return {"_target_": f"physicsnemo.models.dlwp_healpix.layers.{name}", **arguments}
+
+    shared = {"conv_block": part("ConvNeXtBlock", activation={"_target_": "torch.nn.GELU"})}
+    shared |= {"n_channels": [3, 3, 3], "_recursive_": False}
+    encoder = part(
+        "UNetEncoder", down_sampling_block=part("HEALPixAvgPool"), dilations=[1, 2, 4], **shared
+    )
+    decoder = part(
+        "UNetDecoder",
+        up_sampling_block=part("TransposedConvUpsample"),
+        output_layer=part("BasicConvBlock", kernel_size=1),
+        recurrent_block=part("ConvGRUBlock") if kind == "HEALPixRecUNet" else None,
+        dilations=[4, 2, 1],
+        **shared,
+    )
+    theirs = getattr(models, kind)(config(encoder), config(decoder), 2, 2, 1, 1, 1, 2, presteps=0)
+    ours = fuse_face_padding(copy.deepcopy(theirs))
+    assert sum(isinstance(module, FaceConv2d) for module in ours.modules()) == 12
+    ours.load_state_dict(theirs.state_dict())
+    theirs.load_state_dict(ours.state_dict())
+    shapes = (1, 12, 1, 2), (1, 12, 2, 1), (12, 1)
+    assert_same_model(ours, theirs, [torch.randn(*shape, 16, 16) for shape in shapes])

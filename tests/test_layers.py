@@ -91,6 +91,13 @@ def test_each_time_step_is_a_sphere(layer, steps):
     assert out.is_contiguous(memory_format=torch.channels_last)
 
 
+def test_a_guide_and_a_mask_may_have_time_steps():
+    layer, (x, guide) = oslo_ext.SphereBilateralFilter(1, 1.0, 1.0), torch.randn(2, 2, 1, 3, 48)
+    mask = x > -1
+    steps = [layer(x[:, :, t], guide=guide[:, :, t], mask=mask[:, :, t]) for t in range(3)]
+    assert_matches(layer(x, guide=guide, mask=mask), torch.stack(steps, 2), 1e-6)
+
+
 def test_subpixel_with_a_bias_is_convolution_then_shuffle():
     layer, x = oslo_ext.SphereSubpixelConv2d(3, 2), torch.randn(1, 3, 48)
     expected = reference.sphere_pixel_shuffle(reference.sphere_conv2d(x, layer.weight, layer.bias))

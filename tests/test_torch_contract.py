@@ -36,12 +36,20 @@ class Call(nn.Module):
         return self.function(x, *self.arguments)
 
 
+class OnFaces(oslo_ext.FaceConv2d):
+    def forward(self, x):
+        faces = x.unflatten(-1, (12, 2, 2)).movedim(-3, -4)
+        out = super().forward(faces.reshape(-1, 4, 2, 2))
+        return out.reshape(*faces.shape[:-3], 6, 2, 2).movedim(-4, -3).flatten(-3)
+
+
 # How to make each layer, and the shape of one sample.
 LAYERS = {
     "conv": (lambda: oslo_ext.SphereConv2d(4, 6), (4, 48)),
     "strided": (lambda: oslo_ext.SphereConv2d(4, 6, stride=2), (4, 48)),
     "wide": (lambda: oslo_ext.SphereConv2d(4, 6, 5, groups=2, corners="fill"), (4, 48)),
     "depthwise": (lambda: oslo_ext.SphereConv2d(4, 8, groups=4), (4, 48)),
+    "faces": (lambda: OnFaces(4, 6, dilation=2), (4, 48)),
     "patches": (lambda: oslo_ext.SphereConv2d(4, 6, 4, 4), (4, 192)),
     "transposed": (lambda: oslo_ext.SphereConvTranspose2d(4, 6), (4, 48)),
     "subpixel": (lambda: oslo_ext.SphereSubpixelConv2d(4, 3, bias=False), (4, 48)),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..geometry.grid import Grid
 from ..ops.bilateral import Bilateral
+from ..ops.layout import as_signal
 from ..ops.registry import FLOATING, run
 from .signals import batched, grid_of, shaped_like
 
@@ -122,7 +123,11 @@ def filter_sphere(
     check_radius(radius)
     signal = batched(x)
     grid = grid_of(signal, grid)
-    guide, mask = _companions(signal, guide, mask)
+    steps = (
+        as_signal(t, t.shape[3]) if isinstance(t, Tensor) and t.dim() == 4 else t
+        for t in (guide, mask)
+    )
+    guide, mask = _companions(signal, *steps)
     out = _filter(signal, guide, mask, sigma_space, sigma_range, radius, False, grid.key)
     return shaped_like(x, out)
 

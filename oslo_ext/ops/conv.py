@@ -17,7 +17,7 @@ from ..geometry.grid import Grid, npix_of
 from ..geometry.plans import bands, conv_passes
 from ..geometry.stencils import Stencil
 from . import native, tables
-from .kernel_choice import choose_conv_kernel, uses_tensor_cores
+from .kernel_choice import Work, choose_conv_kernel, uses_tensor_cores
 from .layout import aligned_rows, channels_innermost, empty_like_form, kernel_rows, pixel_major
 from .registry import Op, attach_derivative, define_op, keep_grids, run
 
@@ -28,6 +28,7 @@ class _Band(NamedTuple):
     rows: slice | None  # None is all
     plan: Any  # csrc/common/conv.h's ConvPlan
     passes: int
+    is_sparse: bool
     borrowed: list[Tensor]
 
 
@@ -53,7 +54,9 @@ def _plan(
             ]
             bound = native.module.ConvPlan(views, *sizes)
             borrowed = [table for one in passes for table in one if isinstance(table, Tensor)]
-            plan.append(_Band(rows if len(parts) > 1 else None, bound, len(passes), borrowed))
+            sparse = bool((passes[0].taps < 0).all((2, 3)).any())
+            some = rows if len(parts) > 1 else None
+            plan.append(_Band(some, bound, len(passes), sparse, borrowed))
         return plan, [table for band in plan for table in band.borrowed]
 
     return tables.cached((stencil, source, target, adjoint), device, build)
@@ -101,7 +104,8 @@ def _conv_kernel(
         return result
     device = x.device
     plan = _plan(stencil, source, target, adjoint, device)
-    kernel = choose_conv_kernel(device, x.dtype).kernel
+    work: Work = "sparse convolution" if any(band.is_sparse for band in plan) else "convolution"
+    kernel = choose_conv_kernel(device, x.dtype, work).kernel
     prepare = aligned_rows if uses_tensor_cores(kernel) else pixel_major
     fuses_relu = relu and len(plan) == 1 and plan[0].passes == 1
     if weight.stride(2) != weight.shape[3] * weight.stride(3):
@@ -111,7 +115,7 @@ def _conv_kernel(
         x: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, out: Tensor
     ) -> None:
         x = prepare(x)
-        for rows, bound, _, _ in plan:
+        for rows, bound, *_ in plan:
             taps = weight if rows is None else weight[:, :, rows]
             native.launch("conv", x, taps, adjoint, bias, added, out, bound, fuses_relu, kernel)
             bias, added = None, out
@@ -157,12 +161,12 @@ def _weight_grad_kernel(
         return grad.zero_()
     device = x.device
     plan = _plan(stencil, source, target, False, device)
-    kernel = choose_conv_kernel(device, x.dtype).kernel
+    kernel = choose_conv_kernel(device, x.dtype, "weight gradient").kernel
     prepare = aligned_rows if uses_tensor_cores(kernel) else pixel_major
 
     def correlate(x: Tensor, grad_out: Tensor, grad: Tensor) -> None:
         x, grad_out = prepare(x), prepare(grad_out)
-        for rows, bound, _, _ in plan:
+        for rows, bound, *_ in plan:
             taps = grad if rows is None else grad[:, :, rows]
             native.launch("conv_weight_grad", x, grad_out, taps, bound, kernel)
 

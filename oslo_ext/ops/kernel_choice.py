@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -12,6 +12,10 @@ from . import native
 
 CPU_KERNELS = ("auto", "direct", "winograd")
 CUDA_KERNELS = ("general", "mma", "hopper")
+
+# A sparse convolution has two planes that no tap joins, as do the input gradients of strided
+# layers other than 2x2 and plain 3x3.
+Work = Literal["convolution", "sparse convolution", "weight gradient"]
 
 _selected: str | None = None
 
@@ -48,30 +52,39 @@ def _tf32_allowed() -> bool:
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-def choose_conv_kernel(device: torch.device | str, dtype: torch.dtype) -> Choice:
-    """The kernel that convolves signals of this device and dtype, with the reason."""
+def choose_conv_kernel(
+    device: torch.device | str, dtype: torch.dtype, work: Work = "convolution"
+) -> Choice:
+    """The kernel that does `work` for signals of this device and dtype, with the reason."""
     device = device if isinstance(device, torch.device) else torch.device(device)
     if native.backend(device) != "cuda":
         if _selected in CPU_KERNELS:
             return Choice(_selected, "selected by name")
-        return Choice("auto", "Winograd or direct, whichever suits the layer's shape")
-    return _choose_on_gpu(device, dtype, dtype == torch.float32 and not _tf32_allowed(), _selected)
+        return Choice("auto", "Winograd, thin or direct, whichever suits the layer's shape")
+    exact = dtype == torch.float32 and not _tf32_allowed()
+    return _choose_on_gpu(device, dtype, work, exact, _selected)
 
 
 @cache
 def _choose_on_gpu(
-    device: torch.device, dtype: torch.dtype, exact: bool, selected: str | None
+    device: torch.device, dtype: torch.dtype, work: Work, exact: bool, selected: str | None
 ) -> Choice:
     usable = cuda_kernels(device)
     if dtype == torch.float64:
         return Choice("general", "float64 does not use tensor cores")
     if exact:
         return Choice("general", "torch has TF32 switched off for convolutions")
+    choice = Choice(usable[-1], "the fastest that this GPU and build can run")
     if selected is not None and selected not in CPU_KERNELS:
         if selected.partition(":")[0] not in usable:
             raise RuntimeError(f"this GPU and build can run {usable}, not {selected!r}")
-        return Choice(selected, "selected by name")
-    return Choice(usable[-1], "the fastest that this GPU and build can run")
+        choice = Choice(selected, "selected by name")
+    if choice.kernel.startswith("hopper"):
+        if work == "sparse convolution":
+            return Choice("mma", "the Hopper kernel needs a tap between each pair of planes")
+        if work == "weight gradient" and dtype == torch.float32:
+            return Choice("mma", "the Hopper weight gradient takes only 16-bit signals")
+    return choice
 
 
 def uses_tensor_cores(kernel: str) -> bool:
