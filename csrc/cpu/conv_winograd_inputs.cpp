@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kStep = kLanes<float>;
 
-// The largest ratio between the sums of squares of two quarters of an even window.
-constexpr float kMostUneven = 1e4f;
+// The largest ratio of the sum of squares in an even window to that in any of its quarters.
+constexpr float kMostUneven = 1e3f;
 
 // Adds the squares of the values in each 3 x 3 quarter of the window to `squares`.
 template <class T, bool kWhole>
@@ -25,13 +25,24 @@ __attribute__((noinline)) void transform_window(const void* const* rows, int64_t
       PointWriter{to, stride});
 }
 
-OSLO_INLINE Values kind_of(const Floats* squares) {
+bool is_absent(const int32_t* cells, int quarter) {
+  const int32_t* const first = cells + quarter / 2 * 3 * kHaloWidth + quarter % 2 * 3;
+  int32_t signs = -1;
+  for (int n = 0; n < 9; ++n) signs &= first[n / 3 * kHaloWidth + n % 3];
+  return signs < 0;
+}
+
+// A quarter that has no pixels is not compared. One that is left alone could hide anything.
+OSLO_INLINE Values kind_of(const Floats* squares, const int32_t* cells) {
   float sums[4];
   for (int quarter = 0; quarter < 4; ++quarter) sums[quarter] = lane_sum(squares[quarter]);
   const float all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  const float least = std::min(std::min(sums[0], sums[1]), std::min(sums[2], sums[3]));
   if (!is_tame(all)) return Values::too_large;
-  return all > kMostUneven * least ? Values::uneven : Values::even;
+  for (int quarter = 0, absent = 0; quarter < 4; ++quarter) {
+    if (all <= kMostUneven * sums[quarter]) continue;
+    if (!is_absent(cells, quarter) || ++absent == 3) return Values::uneven;
+  }
+  return Values::even;
 }
 
 }  // namespace
@@ -64,7 +75,7 @@ Values InputTransform::operator()(const Patch& patch, float* points, int slot) {
         }
       }
     });
-    worst = std::max(worst, kind_of(squares));
+    worst = std::max(worst, kind_of(squares, cells));
   }
   return worst;
 }
