@@ -44,15 +44,15 @@ def in_compressed_range(
     if light.dtype.kind != "f":
         raise TypeError(f"linear light must be floats, not {light.dtype}: use astype")
     typical = typical_light(light)
-    before = compressed(light, typical)
-    pair = [torch.from_numpy(np.atleast_3d(image)) for image in (before, denoise(before))]
-    height, width, channels = pair[0].shape
+    values = compressed(light, typical)
+    before, after = (torch.from_numpy(np.atleast_3d(one)) for one in (values, denoise(values)))
+    height, width, channels = before.shape
     bands = [slice(top, top + _BAND) for top in range(0, height, _BAND)]
     cells = torch.tensor([max(width // _CELL, 1), max(height // _CELL, 1), _LEVELS], device="cpu")
 
-    sums = pair[0].new_zeros(int(cells.prod()), 2 * channels)
+    sums = before.new_zeros(int(cells.prod()), 2 * channels)
     for rows in bands:
-        change, share, position = _changes(*pair, rows)
+        change, share, position = _changes(before, after, rows)
         x, y, level = (position * cells).int().minimum(cells - 1).flatten(0, 1).T
         cell = (level * cells[1] + y) * cells[0] + x
         sums.index_add_(0, cell, torch.cat([change, share], 2).flatten(0, 1))
@@ -61,7 +61,7 @@ def in_compressed_range(
 
     result, limits = np.empty(light.shape, light.dtype), np.finfo(light.dtype)
     for rows in bands:
-        change, share, position = _changes(*pair, rows)
+        change, share, position = _changes(before, after, rows)
         position = (2 * position - 1) * cells / (cells + 2)  # `excess` has a border of one cell
         local = functional.grid_sample(excess[None], position[None, None], align_corners=False)
         change -= share * local[0, :, 0].permute(1, 2, 0)
