@@ -130,8 +130,13 @@ class Worker {
           Lines lines = prefetcher_.take();
           RegisterTile<float, vectors> tile;
           started_ >> point & 1 ? tile.read(sums) : tile.clear();
-          tile.multiply([&](int r, int64_t k) { return left[r * row_stride + k]; },
-                        weights + point * weights_stride, depth, lines);
+          // A large group's inputs lie beyond L2, so each tile fetches those of the next.
+          const float* const next = left + kTileRows * row_stride;
+          const auto input = [&](int r, int64_t k) OSLO_INLINE_LAMBDA {
+            if (r == 0) __builtin_prefetch(next + k * kTileRows);
+            return left[r * row_stride + k];
+          };
+          tile.multiply(input, weights + point * weights_stride, depth, lines);
           lines.fetch_all();
           tile.write(sums);
           left += kTileRows * row_stride;

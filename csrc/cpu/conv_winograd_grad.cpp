@@ -62,8 +62,11 @@ __attribute__((noinline)) void multiply(const float* inputs, int64_t inputs_stri
         const float* const left = inputs + point * inputs_stride + in;
         RegisterTile<float, vectors> tile;
         tile.clear();
-        tile.multiply([&](int r, int64_t k) { return left[k * kDepth + r]; },
-                      grads + point * grads_stride, count, lines);
+        const auto input = [&](int r, int64_t k) OSLO_INLINE_LAMBDA {
+          if (r == 0) __builtin_prefetch(left + inputs_stride + k * kDepth);  // the next point's
+          return left[k * kDepth + r];
+        };
+        tile.multiply(input, grads + point * grads_stride, count, lines);
         tile.write(products + point * kProductsStride + in * kColumns);
       }
       lines.fetch_all();
