@@ -1,5 +1,7 @@
 """The depthwise kernels against the float64 reference."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -119,6 +121,15 @@ def test_a_nan_reaches_only_the_outputs_that_read_it(device):
     x[0, 2, 0], x[0, 5, 15] = torch.nan, torch.inf
     out = convolve(x.to(device), weight.to(device), None, stencil, grid)
     assert torch.equal(out.isfinite().cpu(), exact(x, weight, None, stencil, grid).isfinite())
+
+
+@pytest.mark.slow_to_emulate
+def test_an_output_too_large_for_the_caches(device):
+    x, weight = torch.randn(15, 3072, 96, device=device).mT, torch.randn(96, 1, 3, 3, device=device)
+    run = partial(
+        convolve, weight=weight, bias=None, stencil=Stencil(3), grid=Grid(16), adjoint=True
+    )
+    assert torch.equal(run(x), torch.cat([run(part) for part in x.split(5)]))
 
 
 def test_on_several_threads():

@@ -21,6 +21,31 @@ OSLO_INLINE int64_t index_of(int channel, int length, int item) {
   return (int64_t{channel / kLanes<T>} * length + item) * kLanes<T> + channel % kLanes<T>;
 }
 
+// True if the output is too large to stay in the caches, so that it had better go past them. That
+// spares reading each line before it is written.
+template <class T>
+bool streams(const Rows& out) {
+  constexpr int64_t kCachedBytes = 16 << 20;
+  return kVectorBytes > 16 && sizeof(T) > 2 && out.is_aligned<T>(kCacheLine / sizeof(T)) &&
+         int64_t{out.batch} * out.rows * out.channels * int{sizeof(T)} > kCachedBytes;
+}
+
+template <class T>
+OSLO_INLINE void stream([[maybe_unused]] T* to, [[maybe_unused]] Vector<T> value) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(value));
+#elif defined(__AVX2__)
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(value));
+#endif
+}
+
+// Streamed stores are not ordered with others, such as a barrier's.
+OSLO_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 template <class T>
 struct Job {
   int sample, tile, channel, channels;
@@ -82,7 +107,8 @@ void gather(Accumulator<T>* halo, const Rows x, const DepthwisePass& pass, const
 // are the line's in `outputs`, or null, and `cells` is the first cell of its windows.
 template <class T, class Visit>
 OSLO_INLINE void for_each_line(const Rows& x, const Rows outputs, const DepthwisePass pass,
-                               const Job<T> job, Accumulator<T>* halo, Visit&& visit) {
+                               const Job<T> job, Accumulator<T>* halo, bool prefetches_outputs,
+                               Visit&& visit) {
   const int32_t* targets = pass.outputs(job.tile);
   for (int y = 0, gathered = 0; y < pass.height; ++y, targets += kWidth) {
     const int needed = halo_side(y + 1, pass.size, pass.stride) * pass.halo_width();
@@ -96,7 +122,7 @@ OSLO_INLINE void for_each_line(const Rows& x, const Rows outputs, const Depthwis
     }
     const Accumulator<T>* const cells = halo + pass.cell(y * kWidth, 0, 0) * kLanes<T>;
     for_each_vector<T>(job.channels, [&](int lane, int count) OSLO_INLINE_LAMBDA {
-      if (lane * sizeof(T) % kCacheLine == 0) {
+      if (prefetches_outputs && lane * sizeof(T) % kCacheLine == 0) {
         OSLO_UNROLLED
         for (const T* row : next) __builtin_prefetch(row + lane);
       }
@@ -128,8 +154,9 @@ template <class T, int kSize, int kStride>
 void convolve(const DepthwiseArgs& args, const Job<T> job, Accumulator<T>* halo,
               const Accumulator<T>* weights) {
   const DepthwisePass pass = args.pass;
+  const bool streamed = streams<T>(args.out);
   for_each_line(
-      args.x, args.out, pass, job, halo,
+      args.x, args.out, pass, job, halo, !streamed,
       [&](T* const* rows, const Accumulator<T>* cells, int lane, int count) OSLO_INLINE_LAMBDA {
         const Accumulator<T>* const own = weights + int64_t{job.channel + lane} * (pass.taps() + 1);
         Vector<T> sums[kWidth];
@@ -144,7 +171,8 @@ void convolve(const DepthwiseArgs& args, const Job<T> job, Accumulator<T>* halo,
                                           });
         OSLO_UNROLLED
         for (int i = 0; i < kWidth; ++i) {
-          if (rows[i]) store(rows[i] + lane, sums[i], count);
+          if (!rows[i]) continue;
+          streamed ? stream(rows[i] + lane, sums[i]) : store(rows[i] + lane, sums[i], count);
         }
       });
 }
@@ -155,7 +183,7 @@ void correlate(const DepthwiseGradArgs& args, const Job<T> job, Accumulator<T>* 
                Accumulator<T>* sums) {
   const DepthwisePass pass = args.pass;
   for_each_line(
-      args.x, args.grad_out, pass, job, halo,
+      args.x, args.grad_out, pass, job, halo, true,
       [&](T* const* rows, const Accumulator<T>* cells, int lane, int count) OSLO_INLINE_LAMBDA {
         Vector<T> grads[kWidth];
         OSLO_UNROLLED
@@ -273,6 +301,7 @@ void run<kIsa>(const DepthwiseArgs& args, const Context& context) {
       for_each_job<T>(pass, args.x, [&](const Job<T>& job) {
         convolve<T, size.value, stride.value>(args, job, halos[omp_get_thread_num()], weights[0]);
       });
+      finish_streaming();
 #pragma omp barrier
       add_seams<T>(args, weights[0]);
     }

@@ -64,11 +64,11 @@ def sphere_avg_pool2d(
         raise ValueError("divisor_override must not be zero")
     divisor = divisor_override or (stencil.size ** (2 * times) if count_include_pad else None)
     is_whole = grid is None or grid.is_whole
-    if stencil != _CHILDREN and divisor is None:
-        out = run(MeanPool, signal, stencil.key, *grids, False)
-    elif stencil != _CHILDREN:
+    if stencil != _CHILDREN and divisor is not None:
         weight = box_weight(signal, stencil.size, divisor)
         out = run(Depthwise, signal, weight, None, stencil.key, *grids, False)
+    elif stencil != _CHILDREN:
+        out = run(MeanPool, signal, stencil.key, *grids, False)
     elif (is_whole and divisor_override is None) or (times == 1 and divisor is None):
         out = _to_parents(signal, "mean", grids)
     else:  # where families differ in size, a mean of means would be wrong
