@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda text: [name.strip() for name in text.split(",")],
         default=[],
         metavar="A,B",
-        help="a sky map's columns to denoise (default: floats, less hit counts, masks and errors)",
+        help="a sky map's columns to denoise (default: those named as signal, or the only one)",
     )
     add(
         "--weights",
