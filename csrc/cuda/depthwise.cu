@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
 // A thread adds the terms of `kLanes` channels of one row. With more than one, the block's weights
 // are in shared memory.
 template <class T, int kLanes>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     depthwise_seam_kernel(const __grid_constant__ DepthwiseArgs args) {
   using Wide = Accumulator<T>;
   constexpr int kAcross = kChunk / kLanes, kBatch = 4;  // terms whose loads overlap
