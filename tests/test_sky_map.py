@@ -172,6 +172,14 @@ def test_ring_and_nested_agree(model, nside, channels):
     np.testing.assert_array_equal(healpy.reorder(ring, r2n=True), expected)
 
 
+def test_a_colour_with_nothing_to_denoise_leaves_the_others_alone(denoise, sky):
+    noisy = sky + noise(3, NPIX)
+    noisy[1] = np.nan
+    result = denoise(noisy, [[1], [1], [0]])
+    np.testing.assert_array_equal(result[1:], noisy[1:])
+    assert rms(result[0] - sky) < 0.25
+
+
 @pytest.mark.parametrize("nside", [7, 24, 33])
 def test_any_nside_works(denoise, nside):
     sky = e_mode(nside)
@@ -266,6 +274,7 @@ def test_strength_scales_the_change(denoise, sky):
         (np.full(NPIX, -70.0), {}, "only flat regions"),
         (np.arange(NPIX // 4.0), {"order": "xy"}, "no noise was found"),
         (np.full(NPIX, -70.0), {"sigma": 50}, "only flat regions"),
+        (noise(2, 768) * [[1], [0]], {"sigma": 1, "polarised": True}, "the other of Q and U"),
         (noise(768), {"sigma": 1e-300}, "no change was found"),
     ],
 )

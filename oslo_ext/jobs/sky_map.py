@@ -1,6 +1,6 @@
 """Denoises a HEALPix map."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -21,7 +21,8 @@ from .sphere import check_levels, model_on, nside_step, pixels_at_once
 
 _MAX_PIXELS = 1 << 24  # in a piece, whose indices and float64 values are on the host
 _LEVELS = (1e-4, 1e4)  # times the typical sigma: pixels beyond these are left out
-_RANGE = 2.5e5  # times the typical sigma: further from the median, float32 cannot see the noise
+_RANGE = 2.5e5  # times its sigma: further from the median, float32 cannot see the noise
+_NO_GAIN = "no change was found that would lower the error"
 
 
 def denoise_map(
@@ -79,10 +80,12 @@ def denoise_map(
             with torch.autocast(device.type, enabled=False):  # the filters need float32
                 job.denoise(piece, after[group])
 
+    if polarised and (fields[-2].idle or fields[-1].idle):
+        idle = "the other of Q and U has nothing to denoise"
+        fields[-2:] = [replace(field, idle=field.idle or idle) for field in fields[-2:]]
     for field, new in zip(fields, after, strict=True):
         changed = ((new != field.values) & field.known).any()
-        reason = field.idle or "no change was found that would lower the error"
-        reason = "strength is 0" if strength == 0 else reason
+        reason = "strength is 0" if strength == 0 else field.idle or _NO_GAIN
         tell(report, Outcome(field.sigma, field.source, None if changed else reason))
     return result
 
