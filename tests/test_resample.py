@@ -1,3 +1,5 @@
+from functools import partial
+
 import healpy
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from checks import assert_matches
 
 from oslo_ext import View, reference, reorder
 from oslo_ext.functional import equirectangular_to_healpix, healpix_to_equirectangular
+from oslo_ext.ops import equirectangular, point_tables
 from oslo_ext.ops.resample import photo_to_sphere, sphere_to_photo
 
 WHOLE = View()
@@ -51,6 +54,52 @@ def test_nothing_is_shifted_or_mirrored(device):
     assert (back - image).abs().mean() < pixel / 50
 
 
+@pytest.mark.parametrize("cached_taps", [0, equirectangular.MAX_CACHED_TAPS])
+def test_nothing_is_misplaced_near_the_poles(device, cached_taps, monkeypatch):
+    monkeypatch.setattr(equirectangular, "MAX_CACHED_TAPS", cached_taps)
+    back = healpix_to_equirectangular(map_of_directions(32).to(device), 256, 24, "ring")
+    assert_matches(back, image_of_directions(256, 24), 0.07 * healpy.nside2resol(32))
+
+
+@pytest.mark.parametrize(
+    ("nside", "height", "width", "view"),
+    [
+        (1, 1, 1, WHOLE),
+        (2, 3, 5, WHOLE),
+        (7, 16, 32, WHOLE),
+        (3, 21, 41, View(10, 370, -90, 40)),
+        (4, 7, 9, View(121, 250, -20, 90)),
+    ],
+)
+def test_the_tables_hold_the_weights_of_the_kernels(
+    device, nside, height, width, view, monkeypatch
+):
+    """Float64 and the gradients use tables, and float32 does not."""
+    for module in equirectangular, point_tables:
+        monkeypatch.setattr(module, "band_taps", lambda device: 9000)
+    for function, shape in [
+        (partial(equirectangular_to_healpix, nside=nside), (height, width)),
+        (partial(healpix_to_equirectangular, height=height, width=width), (12 * nside**2,)),
+    ]:
+        x = torch.randn(4, *shape, device=device, requires_grad=True)
+        out, exact = (function(one, order="xy", view=view) for one in (x, x.double()))
+        assert_matches(out, exact, 1e-4)
+        grad, other = torch.randn_like(out), torch.randn_like(x).double()
+        expected = (function(other, order="xy", view=view) * grad).sum()
+        for result in out, exact:
+            (gradient,) = torch.autograd.grad(result, x, grad.to(result.dtype))
+            assert abs((gradient * other).sum() - expected) < 1e-5 * gradient.norm() * other.norm()
+
+
+def test_gradcheck():
+    for function, shape in [
+        (partial(equirectangular_to_healpix, nside=1), (1, 2, 5)),
+        (partial(healpix_to_equirectangular, height=2, width=5), (1, 12)),
+    ]:
+        x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        assert torch.autograd.gradcheck(function, x) and torch.autograd.gradgradcheck(function, x)
+
+
 def test_a_partial_view_may_cross_the_date_line(device):
     view = View(120, 250, -20, 60)
     image = image_of_directions(24, 39, view)
@@ -88,8 +137,8 @@ def test_lost_detail_is_added_back_above_the_knee(device, dtype, channels, lanes
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match="no gradient"):
-        equirectangular_to_healpix(torch.ones(1, 4, 8, requires_grad=True), 2)
+    with pytest.raises(ValueError, match="must be positive"):
+        equirectangular_to_healpix(torch.ones(1, 0, 8), 2)
     with pytest.raises(TypeError, match="floating-point"):
         equirectangular_to_healpix(torch.ones(1, 4, 8, dtype=torch.uint8), 2)
     with pytest.raises(ValueError, match="not a whole HEALPix sphere"):

@@ -74,36 +74,38 @@ struct RingPlace {
 
 // The inverse of ring_pixel.
 OSLO_HD RingPlace ring_place(int nside, int xy) {
-  const int face = xy / (nside * nside), x = xy % nside, y = xy / nside % nside;
+  const int line = xy / nside, face = line / nside, x = xy - line * nside, y = line - face * nside;
   const int ring = (face / 4 + 2) * nside - 1 - x - y, quarter = ring_quarter(nside, ring);
   const int phase = (face % 4 * 2 + (face / 4 != 1)) * quarter + x - y;
   return {ring, phase < 0 ? phase + 8 * quarter : phase};
 }
 
-constexpr int kCentredRings = 7;
+constexpr int kCentredRings = 5;
 
-// Near a pole the faces' axes bend, and a window's centre of weight is up to half a pixel from its
+// Near a pole the faces' axes bend, and a window's centre of weight is over half a pixel from its
 // point. This tilts the weights, each in proportion to its size, until the two coincide.
-template <class Real, class Wide>
-OSLO_HD void centre_window(const PointTapsArgs& args, Point<Real> point, const int32_t* xy,
+template <class Wide>
+OSLO_HD void centre_window(int nside, double ring, float quadrants, const int32_t* xy,
                            Wide* weights) {
   constexpr int kTaps = kPointTaps<Interpolation::lanczos>;
-  const auto from_above = [&](float colatitude, float quadrants) {
-    const float radius = args.nside * sinf(colatitude), longitude = quadrants * float(kPi / 2);
-    return std::array<float, 2>{radius * cosf(longitude), radius * sinf(longitude)};
-  };
-  const auto folded = [](Real colatitude) { return smaller(colatitude, Real(kPi) - colatitude); };
-  const auto wanted = from_above(folded(point.colatitude), point.quadrants);
-  const auto offset = [&](int tap) {
-    const RingPlace place = ring_place(args.nside, xy[tap]);
-    const auto at = from_above(folded(static_cast<const Real*>(args.colatitudes)[place.ring]),
-                               0.5f * place.phase / ring_quarter(args.nside, place.ring));
-    return std::array<float, 2>{at[0] - wanted[0], at[1] - wanted[1]};
-  };
+  const bool north = ring < 2 * nside;
+  // The taps as seen from above the pole, with the point at the origin and the pole along -u.
+  float us[kTaps], vs[kTaps];
+  for (int tap = 0; tap < kTaps; ++tap) {
+    const RingPlace place = ring_place(nside, xy[tap]);
+    us[tap] = north ? place.ring : 4 * nside - place.ring;
+    vs[tap] = place.phase / (8.0f * ring_quarter(nside, place.ring)) - quadrants / 4;
+  }
+  const float from_pole = north ? ring : 4 * nside - ring;
+  for (int tap = 0; tap < kTaps; ++tap) {
+    const float radius = us[tap], angle = (vs[tap] - floorf(vs[tap] + 0.5f)) * float(2 * kPi);
+    const float half_sine = angle / 2 * sine_series<5>(angle * angle / 4);
+    us[tap] = radius * (1 - 2 * half_sine * half_sine) - from_pole;
+    vs[tap] = radius * angle * sine_series<8>(angle * angle);
+  }
   float mass = 0, miss_u = 0, miss_v = 0, mean_u = 0, mean_v = 0, uu = 0, uv = 0, vv = 0;
   for (int tap = 0; tap < kTaps; ++tap) {
-    const auto [u, v] = offset(tap);
-    const float weight = weights[tap], size = fabsf(weight);
+    const float u = us[tap], v = vs[tap], weight = weights[tap], size = fabsf(weight);
     mass += size, miss_u += weight * u, miss_v += weight * v;
     mean_u += size * u, mean_v += size * v;
     uu += size * u * u, uv += size * u * v, vv += size * v * v;
@@ -116,8 +118,8 @@ OSLO_HD void centre_window(const PointTapsArgs& args, Point<Real> point, const i
   const float tilt_u = (uv * miss_v - vv * miss_u) * scale;
   const float tilt_v = (uv * miss_u - uu * miss_v) * scale;
   for (int tap = 0; tap < kTaps; ++tap) {
-    const auto [u, v] = offset(tap);
-    weights[tap] += fabsf(weights[tap]) * (tilt_u * (u - mean_u) + tilt_v * (v - mean_v));
+    weights[tap] +=
+        fabsf(weights[tap]) * (tilt_u * (us[tap] - mean_u) + tilt_v * (vs[tap] - mean_v));
   }
 }
 
@@ -150,7 +152,7 @@ OSLO_HD void lanczos_taps(const PointTapsArgs& args, Point<Real> point, int32_t*
     sources[tap] = continued_pixel(nside, quadrant, x + tap % kLanczosTaps, y + tap / kLanczosTaps);
   }
   if (point.presence && smaller(ring, 4 * nside - ring) < smaller(kCentredRings, nside)) {
-    centre_window(args, point, sources, weights);
+    centre_window(nside, ring, point.quadrants, sources, weights);
   }
   if (args.order == PixelOrder::nested) {
     const int bits = int(log2f(nside) + 0.5f), last = nside - 1;

@@ -2,6 +2,8 @@
 // in planes is made a run of pixels at a time in the cache, and then transposed.
 #include "common/regrid.h"
 
+#include <numeric>
+
 #include "cpu/threads.h"
 
 namespace oslo {
@@ -9,13 +11,22 @@ namespace {
 
 constexpr int kRun = 256;    // entries that a thread takes at a time
 constexpr int kVectors = 4;  // of one entry's channels that are summed together
-constexpr int kAhead = 48;   // taps between a prefetch and its use
 
-// Up to kVectors vectors of one sample's channels.
+// What a thread makes at a time: a run of entries, for up to kVectors vectors of channels.
 template <class T>
 struct Slice {
   int sample, channel, count;
   const T* x;
+  Range run;
+  Vector<T>* staged;  // if the result is in planes: room for kVectors vectors of each entry
+
+  OSLO_INLINE void put(const RegridArgs& args, int entry, int v, Vector<T> values,
+                       int lanes) const {
+    if (staged) return void(staged[(entry - run.begin) * kVectors + v] = values);
+    T* const row = static_cast<T*>(args.out.data) + sample * args.out.batch_stride +
+                   args.table.target(entry) * args.out.pixel_stride;
+    store(row + channel + v * kLanes<T>, values, lanes);
+  }
 };
 
 template <class T>
@@ -24,12 +35,6 @@ OSLO_INLINE Vector<T> load_channels(const T* from, int64_t stride, int count) {
   T values[kLanes<T>] = {};
   for (int i = 0; i < count; ++i) values[i] = from[i * stride];
   return load(values);
-}
-
-template <class T>
-__attribute__((noinline)) Vector<T> load_guide(const RegridArgs& args, int sample, int channel,
-                                               int pixel, int count) {
-  return load_channels(args.guide.at<T>(sample, channel, pixel), args.guide.channel_stride, count);
 }
 
 template <class V>
@@ -43,102 +48,111 @@ OSLO_INLINE bool has_nan(V values) {
   return sum != sum;
 }
 
-// The slow way, which minds holes and reads any layout, for the vector at `offset` in the slice.
+// Makes one entry the slow way, which minds holes and reads any layout. True if it met a hole.
 template <class T>
-__attribute__((noinline)) Vector<T> around_holes(const RegridArgs& args, const Slice<T>& slice,
-                                                 int entry, int offset, bool& met_hole) {
+bool make_carefully(const RegridArgs& args, const Slice<T>& slice, int entry) {
   using Wide = Accumulator<T>;
-  const int count = std::min(kLanes<T>, slice.count - offset);
   const TapRange range = args.table.range(slice.sample, entry);
-  const T* const x = slice.x + offset * args.x.channel_stride;
-  HoledSum<Wide, Vector<T>> sums;
   Vector<T> any = {};
-  for (int tap = range.begin; tap < range.end; ++tap) {
-    const Vector<T> values = load_channels(x + args.table.sources[tap] * args.x.pixel_stride,
-                                           args.x.channel_stride, count);
-    sums.add(static_cast<const Wide*>(args.table.weights)[tap], values);
-    any += values;
+  for (int v = 0; v * kLanes<T> < slice.count; ++v) {
+    const int offset = v * kLanes<T>, lanes = std::min(kLanes<T>, slice.count - offset);
+    const T* const x = slice.x + offset * args.x.channel_stride;
+    HoledSum<Wide, Vector<T>> sums;
+    Vector<T> result = {};
+    for (int tap = range.begin; tap < range.end; ++tap) {
+      const Wide weight = static_cast<const Wide*>(args.table.weights)[tap];
+      const Vector<T> values = load_channels(x + args.table.sources[tap] * args.x.pixel_stride,
+                                             args.x.channel_stride, lanes);
+      sums.add(weight, values);
+      result += weight * values;
+    }
+    any += result;
+    if (args.pass == RegridPass::mean) {
+      result = sums.mean(args.least_weight);
+    } else {
+      const Vector<T> guide = load_channels(
+          args.guide.at<T>(slice.sample, slice.channel + offset, args.table.target(entry)),
+          args.guide.channel_stride, lanes);
+      result = args.pass == RegridPass::rescale ? sums.rescaled(guide, args.least_weight)
+               : guide == guide                 ? result
+                                                : Vector<T>{};
+    }
+    slice.put(args, entry, v, result, lanes);
   }
-  met_hole |= has_nan(any);
-  if (args.pass == RegridPass::mean) return sums.mean(args.least_weight);
-  const int pixel = args.table.target(entry);
-  return sums.rescaled(load_guide<T>(args, slice.sample, slice.channel + offset, pixel, count),
-                       args.least_weight);
+  return has_nan(any);
 }
 
-// Makes the entries of `run`. They go to `staged`, kVectors vectors apart, or else to the result.
-// The last of the kCount vectors may be partial unless kWhole. Returns true if there were holes.
+// Makes plain sums of kCount vectors, of which the last is partial unless kWhole. Lists the entries
+// that came out NaN or had no weight in `doubtful`, and returns their number.
 template <class T, int kCount, bool kWhole>
-__attribute__((noinline)) bool gather_run(const RegridArgs& args, const Slice<T> slice, Range run,
-                                          bool holed, Vector<T>* staged) {
+__attribute__((noinline)) int make_quickly(const RegridArgs args, const Slice<T> slice,
+                                           int* doubtful) {
   using Wide = Accumulator<T>;
-  constexpr int kWidth = kLanes<T>;
-  const TapTable table = args.table;
-  const RegridPass pass = args.pass;
-  const int64_t stride = args.x.pixel_stride, out_stride = args.out.pixel_stride;
-  T* const out = args.out.at<T>(slice.sample, slice.channel, 0);
-  const auto lanes = [&](int v) {
-    return kWhole || v < kCount - 1 ? kWidth : slice.count - v * kWidth;
-  };
-  const bool is_slow = pass == RegridPass::rescale || args.x.channel_stride != 1;
-  bool met_hole = false;
-  for (int entry = run.begin; entry < run.end; ++entry) {
+  constexpr int kWidth = kLanes<T>, kAhead = 256 / kCount;  // taps from a prefetch to its use
+  const TapTable& table = args.table;
+  const int last_lanes = kWhole ? kWidth : slice.count - (kCount - 1) * kWidth;
+  const auto lanes = [&](int v) { return v < kCount - 1 ? kWidth : last_lanes; };
+  int doubts = 0;
+  for (int entry = slice.run.begin; entry < slice.run.end; ++entry) {
     const TapRange range = table.range(slice.sample, entry);
+    const int32_t* const later = table.sources + (range.end <= table.taps - kAhead ? kAhead : 0);
     Vector<T> sums[kCount] = {};
     Wide total = 0;
-    for (int tap = range.begin; tap < range.end && !is_slow; ++tap) {
-      const T* const from = slice.x + table.sources[tap] * stride;
-      const T* const later =
-          slice.x + table.sources[std::min(tap + kAhead, table.taps - 1)] * stride;
+    const auto add = [&](int64_t tap) OSLO_INLINE_LAMBDA {
+      const T* const from = slice.x + table.sources[tap] * args.x.pixel_stride;
       const Wide weight = static_cast<const Wide*>(table.weights)[tap];
       total += weight;
       OSLO_UNROLLED
       for (int v = 0; v < kCount; ++v) {
-        if (v * kWidth * sizeof(T) % kCacheLine == 0) __builtin_prefetch(later + v * kWidth);
+        if (v * kWidth * sizeof(T) % kCacheLine == 0) {
+          __builtin_prefetch(slice.x + later[tap] * args.x.pixel_stride + v * kWidth);
+        }
         sums[v] += weight * load(from + v * kWidth, lanes(v));
       }
-    }
-    const int pixel = table.target(entry);
-    if (pass != RegridPass::sum) {
-      Vector<T> any = sums[0];
-      OSLO_UNROLLED
-      for (int v = 1; v < kCount; ++v) any += sums[v];
-      if (__builtin_expect(total == 0 || has_nan(any), 0)) {
-        OSLO_UNROLLED
-        for (int v = 0; v < kCount; ++v) {
-          if (total == 0 || has_nan(sums[v]))
-            sums[v] = around_holes(args, slice, entry, v * kWidth, met_hole);
-        }
-      }
-    } else if (holed) {
-      OSLO_UNROLLED
-      for (int v = 0; v < kCount; ++v) {
-        const Vector<T> source =
-            load_guide<T>(args, slice.sample, slice.channel + v * kWidth, pixel, lanes(v));
-        sums[v] = source == source ? sums[v] : Vector<T>{};
-      }
-    }
+    };
+    int64_t tap = range.begin;
+    if (range.end - tap == 4) add(tap), add(tap + 1), add(tap + 2), add(tap + 3), tap += 4;
+    OSLO_ROLLED
+    for (; tap < range.end; ++tap) add(tap);
+    Vector<T> any = sums[0];
     OSLO_UNROLLED
     for (int v = 0; v < kCount; ++v) {
-      if (staged) staged[(entry - run.begin) * kVectors + v] = sums[v];
-      if (!staged) store(out + pixel * out_stride + v * kWidth, sums[v], lanes(v));
+      if (v) any += sums[v];
+      slice.put(args, entry, v, sums[v], lanes(v));
     }
+    doubtful[doubts] = entry;
+    doubts += (total == 0) | has_nan(any);
   }
-  return met_hole;
+  return doubts;
 }
 
 template <class T, int kCount = kVectors>
-auto gatherer(int channels) {
+auto quick_maker(int channels) {
   if constexpr (kCount > 1) {
-    if (channels <= (kCount - 1) * kLanes<T>) return gatherer<T, kCount - 1>(channels);
+    if (channels <= (kCount - 1) * kLanes<T>) return quick_maker<T, kCount - 1>(channels);
   }
-  return channels == kCount * kLanes<T> ? &gather_run<T, kCount, true>
-                                        : &gather_run<T, kCount, false>;
+  return channels == kCount * kLanes<T> ? &make_quickly<T, kCount, true>
+                                        : &make_quickly<T, kCount, false>;
+}
+
+// True if it met a hole.
+template <class T>
+bool make(const RegridArgs& args, const Slice<T>& slice, bool holed) {
+  int doubtful[kRun], doubts = slice.run.size();
+  if (holed || args.x.channel_stride != 1) {
+    std::iota(doubtful, doubtful + doubts, slice.run.begin);
+  } else {
+    doubts = quick_maker<T>(slice.count)(args, slice, doubtful);
+    if (args.pass == RegridPass::sum) return false;
+  }
+  bool met_hole = false;
+  for (int i = 0; i < doubts; ++i) met_hole |= make_carefully(args, slice, doubtful[i]);
+  return met_hole;
 }
 
 template <class T>
-void store_planes(const RegridArgs& args, const Slice<T>& slice, Range run,
-                  const Vector<T>* staged) {
+void store_planes(const RegridArgs& args, const Slice<T>& slice) {
+  const Range run = slice.run;
   constexpr int kSide = kLanes<T>;
   const int64_t stride = args.out.channel_stride;
   for (int v = 0; v * kSide < slice.count; ++v) {
@@ -149,7 +163,7 @@ void store_planes(const RegridArgs& args, const Slice<T>& slice, Range run,
       Vector<T> block[kSide];
       OSLO_UNROLLED
       for (int i = 0; i < kSide; ++i)
-        block[i] = staged[(first + std::min(i, pixels - 1)) * kVectors + v];
+        block[i] = slice.staged[(first + std::min(i, pixels - 1)) * kVectors + v];
       interleave(block);
       OSLO_UNROLLED
       for (int i = 0; i < kSide; ++i) {
@@ -175,10 +189,14 @@ void gather(const RegridArgs& args, const T* x, bool holed, int threads) {
     const Range run{first, std::min<int64_t>(first + kRun, args.table.entries)};
     Vector<T> staged[kRun * kVectors];
     for (int channel = 0; channel < args.channels; channel += kChannels) {
-      const Slice<T> slice{sample, channel, std::min(kChannels, args.channels - channel),
-                           x + sample * args.x.batch_stride + channel * args.x.channel_stride};
-      met_hole |= gatherer<T>(slice.count)(args, slice, run, holed, planes ? staged : nullptr);
-      if (planes) store_planes(args, slice, run, staged);
+      const Slice<T> slice{sample,
+                           channel,
+                           std::min(kChannels, args.channels - channel),
+                           x + sample * args.x.batch_stride + channel * args.x.channel_stride,
+                           run,
+                           planes ? staged : nullptr};
+      met_hole |= make(args, slice, holed);
+      if (planes) store_planes(args, slice);
     }
   }
   if (args.pass == RegridPass::mean)

@@ -1,6 +1,6 @@
 """The weights between a latitude-longitude grid and pixels of the sphere.
 
-Taps are two (pixels, width) tensors: sources, and weights in float64. A tap may have no weight.
+Taps are two (pixels, width) tensors: sources and weights. A tap may have no weight.
 """
 
 import math
@@ -26,6 +26,18 @@ def _lanczos_stretches(latlon: LatLon, nside: int, ring: Tensor) -> tuple[float,
     return max(math.degrees(0.9 / nside) / latlon.rows.step, 1), across.clamp(min=1)
 
 
+def _lanczos(distance: Tensor) -> Tensor:
+    """The polynomial of csrc/common/resample.h, so that its kernels' adjoint is exact."""
+    s = distance.square().clamp_(max=16)
+    rest = s * -1.57951865e-10
+    for term in 9.23422568e-09, -2.35303785e-07, 3.39238743e-06, -2.82777283e-05:
+        rest.add_(term).mul_(s)
+    rest += 1.08498066e-04
+    for zero in 1, 4, 9, 16, 16:
+        rest *= zero - s
+    return rest
+
+
 def _filter(method: str, position: Tensor, stretch: Tensor) -> Taps:
     """The cells around positions on one axis."""
     if method == "nearest":
@@ -36,13 +48,17 @@ def _filter(method: str, position: Tensor, stretch: Tensor) -> Taps:
         return first.long()[:, None] + torch.arange(2, device=first.device), shares
     steps = torch.arange(math.ceil(8 * stretch.max() - 1e-9), device=position.device)
     cells = (position - 4 * stretch).ceil()[:, None] + steps
-    angle = ((cells - position[:, None]) * (math.pi / stretch)[:, None]).abs_().clamp_(min=1e-20)
-    weights = (angle.sin() * (angle / 4).sin_() / angle**2).masked_fill_(angle >= 4 * math.pi, 0)
+    weights = _lanczos((cells - position[:, None]) / stretch[:, None])
     return cells.long(), weights / weights.sum(1, keepdim=True)
 
 
 def interpolation(
-    latlon: LatLon, nside: int, pixels: RingPixels, method: str, mirror: bool = False
+    latlon: LatLon,
+    nside: int,
+    pixels: RingPixels,
+    method: str,
+    dtype: torch.dtype,
+    mirror: bool = False,
 ) -> Taps:
     """The cells that pixels read. Those outside the grid read none, or with `mirror` its image."""
     ring, of_pixel = pixels.ring.unique_consecutive(return_inverse=True)
@@ -54,7 +70,7 @@ def interpolation(
     if not mirror:
         row_weights *= latlon.rows.covers(lat)[:, None]
         column_weights *= latlon.columns.covers(lon)[:, None]
-    weights = row_weights[of_pixel, :, None] * column_weights[:, None]
+    weights = row_weights.to(dtype)[of_pixel, :, None] * column_weights.to(dtype)[:, None]
     return latlon.cells(rows[of_pixel], columns).flatten(1), weights.flatten(1)
 
 

@@ -79,7 +79,9 @@ class Regridding:
                 table = taps.rearranged(table, rows.to(device))
         elif self.to_sphere or self.method == "conservative":
             exact = torch.float64 if self.method == "conservative" else dtype
-            table = taps.joined(self._taps_of_pixels(numbers), exact)._replace(targets=rows.int())
+            table = taps.joined(self._taps_of_pixels(numbers, dtype), exact)._replace(
+                targets=rows.int()
+            )
             if self.method == "conservative":
                 table = taps.normalised(table if self.to_sphere else taps.transposed(table, cells))
         else:
@@ -87,7 +89,7 @@ class Regridding:
         table = table._replace(weights=table.weights.to(dtype)).to(device)
         return taps.in_teams(table) if on_gpu else table
 
-    def _taps_of_pixels(self, numbers: Tensor) -> Iterator[regridding.Taps]:
+    def _taps_of_pixels(self, numbers: Tensor, dtype: torch.dtype) -> Iterator[regridding.Taps]:
         nside = self.grid.nside
         ring, phase = rings.numbered(nside, numbers)
         counts = ring.bincount(minlength=4 * nside)[1:]
@@ -96,7 +98,7 @@ class Regridding:
             if self.method == "conservative":
                 yield regridding.overlaps(self.latlon, nside, pixels)
             else:
-                yield regridding.interpolation(self.latlon, nside, pixels, self.method)
+                yield regridding.interpolation(self.latlon, nside, pixels, self.method, dtype)
 
     def _taps_of_cells(self, numbers: Tensor, rows: Tensor) -> Iterator[regridding.Taps]:
         nside, width = self.grid.nside, WIDTHS[self.method]

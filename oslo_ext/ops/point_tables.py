@@ -84,17 +84,17 @@ def within(grid: Grid, table: Table, holders: Tensor) -> Table:
 def point_tables(
     grid: Grid,
     method: str,
-    points: Callable[[slice], Tensor],
-    count: int,
+    points: Callable[[range], Tensor],
+    numbers: range,
     rotations: Tensor | None,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Iterator[Table]:
-    """The tables for `count` points, of which `points` gives any run, a band at a time."""
+    """The tables for the points of these `numbers`, of which `points` gives any band."""
     samples = 1 if rotations is None else len(rotations)
     step = max(band_taps(device) // (samples * WIDTHS[method]), 1)
-    for first in range(0, count, step):
-        band = points(slice(first, min(first + step, count))), rotations, dtype
+    for first in numbers[::step]:
+        band = points(range(first, min(first + step, numbers.stop))), rotations, dtype
         table = sphere_table(grid.nside, grid.order if grid.is_whole else "ring", method, *band)
         if not grid.is_whole:
             table = within(grid, table, sphere_table(grid.nside, "ring", "nearest", *band).sources)

@@ -52,9 +52,11 @@ def _tables(x: Tensor, points: Tensor | None, where: str, method: str) -> Iterab
         rotations = points.to(x.device, dtype, non_blocking=True).contiguous()
         points = directions(grid, x.device, dtype)
     places = points.contiguous()
-    return point_tables(
-        grid, method, lambda run: places[:, run], places.shape[1], rotations, x.device, dtype
-    )
+
+    def band_of(band: range) -> Tensor:
+        return places if len(band) == places.shape[1] else places[:, band.start : band.stop]
+
+    return point_tables(grid, method, band_of, range(places.shape[1]), rotations, x.device, dtype)
 
 
 def _outputs(
@@ -84,26 +86,24 @@ def _require_rotations(matrices: Tensor) -> None:
         raise ValueError("a rotation must be an orthogonal matrix")
 
 
-def add_adjoint(
-    total: Tensor | None,
-    table: Table,
-    grad: Tensor,
-    pixels: int,
-    holes: tuple[Tensor, ...] = (),
+def banded_adjoint(
+    bands: Iterable[Table], grad: Tensor, pixels: int, holes: tuple[Tensor, ...] = ()
 ) -> Tensor:
-    """`total` plus the adjoint of one band of a table that is used once. `holes` is the flag, the
-    signal and the rescaled gradient."""
+    """The adjoint of tables that are used once. `holes` is the flag, the signal and the rescaled
+    gradient."""
     wide = taps.weight_dtype(grad)
     if not _on_gpu(grad):
-        if total is None:  # the first band clears it
-            total = _empty(grad[:, :, :0].to(wide), pixels, False)
-        table.launch(Pass.SPREAD, total, grad, *holes)
-        return total
-    adjoint, part = taps.transposed(table, pixels), _empty(grad, pixels, False)
-    if len(table.sources) > taps.MEDIUM_ENTRY * table.tables * min(pixels, table.entries):
-        adjoint = adjoint._replace(medium_entries=pixels)
-    adjoint.launch(Pass.SUM, part, grad, *holes)
-    return part if total is None else total.to(wide).add_(part)
+        total = _empty(grad[:, :, :0].to(wide), pixels, False)  # the first band clears it
+        for table in bands:
+            table.launch(Pass.SPREAD, total, grad, *holes)
+        return (total.masked_fill_(holes[1].isnan(), 0) if holes else total).to(grad.dtype)
+    for table in bands:
+        adjoint, part = taps.transposed(table, pixels), _empty(grad, pixels, False)
+        if len(table.sources) > taps.MEDIUM_ENTRY * table.tables * min(pixels, table.entries):
+            adjoint = adjoint._replace(medium_entries=pixels)
+        adjoint.launch(Pass.SUM, part, grad, *holes)
+        total = total.to(wide).add_(part) if table.first_target else part
+    return total.to(grad.dtype)
 
 
 def _adjoint_output(
@@ -132,19 +132,19 @@ def _adjoint_kernel(
     grad = readable(grad if grad.is_contiguous() or grad.mT.is_contiguous() else grad.contiguous())
     may_have_holes = _on_gpu(x) or bool(flag)
     holes = (flag, readable(x), torch.empty_like(grad)) if may_have_holes else ()
-    total = None
-    for table in _tables(x, points, where, method):
+
+    def rescaling(table: Table) -> Table:
         if holes:
             table.launch(Pass.RESCALE, holes[2], holes[1], flag, grad, None, _least_weight(method))
-        if points is None:
-            total = _empty(grad, x.shape[2], planes)
-            Regridding.named(where).table(x, adjoint=True).launch(Pass.SUM, total, grad, *holes)
-        else:
-            total = add_adjoint(total, table, grad, x.shape[2], holes)
-    assert total is not None
-    if holes and points is not None and not _on_gpu(x):
-        total.masked_fill_(x.isnan(), 0)
-    return total.to(grad.dtype)
+        return table
+
+    bands = map(rescaling, _tables(x, points, where, method))
+    if points is not None:
+        return banded_adjoint(bands, grad, x.shape[2], holes)
+    next(bands)
+    out = _empty(grad, x.shape[2], planes)
+    Regridding.named(where).table(x, adjoint=True).launch(Pass.SUM, out, grad, *holes)
+    return out
 
 
 _regrid = define_op("regrid", _kernel, _outputs)
