@@ -8,6 +8,7 @@ pixel-major, as layers give them, or in planes. embedding_bag returns the layout
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,8 @@ def era5(nside: int, shrink: int) -> tuple[LatLonToSphere, SphereToLatLon]:
     return LatLonToSphere(lat, lon, grid), SphereToLatLon(grid, lat, lon)
 
 
-def bags(layer: nn.Module, like: Tensor) -> dict[str, Map]:
-    """The layer's own weights, four to a bag, in embedding_bag with and without a copy first."""
+def bags(layer: nn.Module, like: Tensor) -> list[Map]:
+    """The layer's own weights, four to a bag, in embedding_bag without and with a copy first."""
     table = layer._regridding.table(like)
     taps = table.starts[:-1, None] + torch.arange(4, device=like.device)
     is_tap, taps = taps < table.starts[1:, None], taps.clamp(max=len(table.sources) - 1)
@@ -41,11 +42,13 @@ def bags(layer: nn.Module, like: Tensor) -> dict[str, Map]:
     )
 
     def bag(x: Tensor, copy: bool) -> Tensor:
-        rows = x.flatten(2)[0].T
+        rows = x.flatten(0, 1).flatten(1).T
         rows = rows.contiguous() if copy else rows
-        return nn.functional.embedding_bag(index, rows, per_sample_weights=weights, mode="sum").T
+        return nn.functional.embedding_bag(index, rows, per_sample_weights=weights, mode="sum").T[
+            None
+        ]
 
-    return {"as it is": partial(bag, copy=False), "copied": partial(bag, copy=True)}
+    return [partial(bag, copy=False), partial(bag, copy=True)]
 
 
 def laid_out(shape: tuple[int, ...], planes: bool, **options: Any) -> Tensor:
@@ -59,43 +62,43 @@ def with_backward(regrid: Map, x: Tensor, grad: Tensor) -> object:
     return torch.autograd.grad(out, x, grad.view(out.shape))
 
 
-def regrid_rows(
-    device: torch.device, shrink: int, dtypes: list[torch.dtype], **timing: Any
+def against_bags(
+    case: str, ours: Map, rivals: list[Map], x: Tensor, planes_out: bool, **timing: Any
 ) -> Iterator[Row]:
+    """Forward, and with backward, beside the faster of the rivals."""
+    out = ours(x)
+    torch.testing.assert_close(out.flatten(2), rivals[0](x), atol=0.05, rtol=0.02)
+    grad = laid_out(out.shape[2:], planes_out, device=x.device, dtype=x.dtype)
+    leaf, ways = x.detach().requires_grad_(), [ours, *rivals]
+    for suffix, calls in [
+        ("", [partial(way, x) for way in ways]),
+        (", with backward", [partial(with_backward, way, leaf, grad) for way in ways]),
+    ]:
+        ours_ms, *others = race(dict(enumerate(calls)), x.device, rounds=3, **timing).values()
+        yield {"case": case + suffix, "ms": {"ours": ours_ms, "embedding_bag": min(others)}}
+
+
+def one_way_rows(device: torch.device, shrink: int, dtypes: list[torch.dtype]) -> Iterator[Row]:
     for nside in 256, 64:
-        for layer in era5(nside, shrink):
+        for layer, dtype in product(era5(nside, shrink), dtypes):
             to_sphere = isinstance(layer, LatLonToSphere)
-            source, target = (layer.shape, (layer.grid.npix,))[:: 1 if to_sphere else -1]
-            for dtype in dtypes:
-                options = {"device": device, "dtype": dtype}
-                rivals = bags(layer, torch.empty(0, **options))
-                for planes in to_sphere, not to_sphere:
-                    x = laid_out(source, planes, **options).requires_grad_()
-                    grad = laid_out(target, not to_sphere, **options)
-                    ways = {"ours": layer} | (
-                        rivals if planes else {"as it is": rivals["as it is"]}
-                    )
-                    torch.testing.assert_close(
-                        layer(x).flatten(2)[0], ways["as it is"](x), atol=0.05, rtol=0.02
-                    )
-                    case = f"ERA5 {'to' if to_sphere else 'from'} nside {nside}, "
-                    case += f"{str(dtype)[6:]} {'planes' if planes else 'pixel-major'}"
-                    for suffix, calls in [
-                        ("", {name: partial(way, x.detach()) for name, way in ways.items()}),
-                        (
-                            ", with backward",
-                            {
-                                name: partial(with_backward, way, x, grad)
-                                for name, way in ways.items()
-                            },
-                        ),
-                    ]:
-                        times = race(calls, device, **timing)
-                        ours = times.pop("ours")
-                        yield {
-                            "case": case + suffix,
-                            "ms": {"ours": ours, "embedding_bag": min(times.values())},
-                        }
+            shape = layer.shape if to_sphere else (layer.grid.npix,)
+            for planes in to_sphere, not to_sphere:
+                x = laid_out(shape, planes, device=device, dtype=dtype)
+                case = f"ERA5 {'to' if to_sphere else 'from'} nside {nside}, "
+                case += f"{str(dtype)[6:]} {'planes' if planes else 'pixel-major'}"
+                rivals = bags(layer, x)[: 1 + planes]
+                yield from against_bags(case, layer, rivals, x, not to_sphere, burst_ms=8)
+
+
+def round_trip_rows(device: torch.device, shrink: int, dtypes: list[torch.dtype]) -> Iterator[Row]:
+    there, back = era5(256, shrink)
+    for dtype in dtypes:
+        x = laid_out(there.shape, True, device=device, dtype=dtype)
+        firsts, (second, _) = bags(there, x), bags(back, x)
+        rivals = [lambda x, first=first, second=second: second(first(x)) for first in firsts]
+        case = f"ERA5 to nside 256 and back, {str(dtype)[6:]} planes"
+        yield from against_bags(case, nn.Sequential(there, back), rivals, x, True)
 
 
 def rotation_rows(device: torch.device, shrink: int, dtypes: list[torch.dtype]) -> Iterator[Row]:
@@ -130,7 +133,8 @@ def sampling_rows(shrink: int) -> Iterator[Row]:
 
 def gpu_rows(device: torch.device, shrink: int) -> Iterator[Row]:
     dtypes = [torch.bfloat16, torch.float32]
-    yield from regrid_rows(device, shrink, dtypes, rounds=3, burst_ms=8)
+    yield from round_trip_rows(device, shrink, dtypes)
+    yield from one_way_rows(device, shrink, dtypes)
     yield from rotation_rows(device, shrink, dtypes)
 
 
@@ -145,14 +149,16 @@ def set_up_rows(device: torch.device, shrink: int) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", default=["set-up", "regrid", "rotate", "sample"])
+    usual = ["set-up", "round-trip", "rotate", "sample"]
+    parser.add_argument("sections", nargs="*", default=usual, help=f"of {usual} and one-way")
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--shrink", type=int, default=1, help="divides sizes, for a rehearsal")
     args = parser.parse_args()
     dtypes = [torch.float32] + [torch.bfloat16] * (args.device.type == "cuda")
     sections = {
         "set-up": set_up_rows(args.device, args.shrink),
-        "regrid": regrid_rows(args.device, args.shrink, dtypes, rounds=3),
+        "round-trip": round_trip_rows(args.device, args.shrink, dtypes),
+        "one-way": one_way_rows(args.device, args.shrink, dtypes),
         "rotate": rotation_rows(args.device, args.shrink, dtypes),
         "sample": sampling_rows(args.shrink),
     }

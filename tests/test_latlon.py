@@ -12,6 +12,7 @@ from oslo_ext import Grid, LatLonToSphere, SphereToLatLon
 from oslo_ext.functional import sphere_sample
 from oslo_ext.ops.latlon_tables import METHODS
 from oslo_ext.reference import regrid as reference
+from oslo_ext.reference.regrid import cell_areas, harmonics
 
 LON = np.arange(24) * 15.0
 LATITUDES = {
@@ -27,21 +28,6 @@ each_latitudes = pytest.mark.parametrize("lat", LATITUDES.values(), ids=LATITUDE
 def matrix_of(layer, *shape):
     count = np.prod(shape)
     return layer(torch.eye(count).double().view(-1, *shape)).reshape(count, -1).T
-
-
-def harmonics(lon, lat):
-    """The real spherical harmonics up to degree 3, each with a peak of about 1."""
-    lon, lat = (torch.as_tensor(angle).double().deg2rad() for angle in (lon, lat))
-    z, r = lat.sin(), lat.cos()
-    zonal = [z**0, z, (3 * z**2 - 1) / 2, (5 * z**3 - 3 * z) / 2]
-    others = [(1, r), (1, 2 * r * z), (1, r * (5 * z**2 - 1) / 1.377)]
-    others += [(2, r**2), (2, 2.598 * r**2 * z), (3, r**3)]
-    waves = [size * wave(m * lon) for m, size in others for wave in (torch.cos, torch.sin)]
-    return torch.stack(torch.broadcast_tensors(*zonal, *waves))
-
-
-def cell_areas(lat):
-    return torch.from_numpy(-np.diff(np.sin(np.radians(np.r_[90, (lat[1:] + lat[:-1]) / 2, -90]))))
 
 
 @each_latitudes
@@ -68,8 +54,8 @@ def test_conservative_keeps_constants_means_and_signs(lat, nside):
     rain = torch.rand(2, len(lat), 24).double() ** 9
     rain[0] = 3
     for result in there(rain), back(there(rain)):
-        mean = result.mean(-1) if result.dim() == 2 else result.mean(-1) @ cell_areas(lat) / 2
-        assert_matches(mean, rain.mean(-1) @ cell_areas(lat) / 2, 1e-10)
+        mean = result.mean(-1) if result.dim() == 2 else result.mean(-1) @ cell_areas(lat)
+        assert_matches(mean, rain.mean(-1) @ cell_areas(lat), 1e-10)
         assert result.min() >= 0 and (result[0] - 3).abs().max() < 1e-12
 
 

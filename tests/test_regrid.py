@@ -125,6 +125,20 @@ def test_entries_of_very_different_lengths(device, method, layout, holes):
 
 
 @pytest.mark.parametrize("holes", [0, 0.3])
+def test_planes_and_rows_agree_on_a_grid_of_many_blocks(device, holes):
+    lat, lon = np.linspace(90, -90, 61), np.arange(120) * 3
+    there, back = LatLonToSphere(lat, lon, Grid(16)), SphereToLatLon(Grid(16), lat, lon)
+    x, grad = with_holes(torch.randn(2, 3, 61, 120), holes), torch.randn(2, 3, 61, 120)
+    results = []
+    for layout in torch.clone, pixel_major:
+        leaf = layout(x.to(device)).requires_grad_()
+        out = back(there(leaf))
+        results.append([out.nan_to_num(), *torch.autograd.grad(out, leaf, layout(grad.to(device)))])
+    for planes, rows in zip(*results, strict=True):
+        assert_matches(planes, rows, 1e-6)
+
+
+@pytest.mark.parametrize("holes", [0, 0.3])
 def test_bands_add_up(device, holes, monkeypatch):
     monkeypatch.setattr(point_tables, "band_taps", lambda device: 300)
     x, turns = torch.randn(2, 5, 192), rotations(2)

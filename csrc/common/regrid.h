@@ -61,7 +61,7 @@ struct RegridArgs {
   Strided out, x, guide;
   void* rescaled;  // laid out as x is
   int32_t* flag;   // null: `sum` and `spread` are plain sums
-  int batch, channels, out_pixels;
+  int batch, channels, out_pixels, x_pixels;
   TapTable table;
   float least_weight;  // a result with no more than this outside holes is itself a hole
   std::array<int, 2> tuning;
@@ -137,6 +137,7 @@ inline RegridArgs regrid_args(Tensor out, Tensor x, int pass_number, std::option
           int(out.shape[0]),
           int(out.shape[1]),
           int(out.shape[2]),
+          int(x.shape[2]),
           {int32_list(starts), source_list, weights.data, int32_list(targets), entries, int(taps),
            int(taps / all_entries), first_target, tables > 1 ? entries : 0, long_entries,
            medium_entries},

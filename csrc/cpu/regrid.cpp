@@ -1,31 +1,50 @@
-// Regridding on the CPU. The signal is pixel-major, and a vector holds adjacent channels. A result
-// in planes is made a run of pixels at a time in the cache, and then transposed.
+// Regridding on the CPU. A vector holds adjacent channels, and a thread makes a run of entries at a
+// time. Planes are transposed within the cache: a signal's on their way in, a result's on the way
+// out.
 #include "common/regrid.h"
 
 #include <numeric>
 
+#include "common/rearrange.h"
 #include "cpu/threads.h"
 
 namespace oslo {
+
+template <>
+void run<kIsa>(const TransposeArgs& args, const Context& context);
+
 namespace {
 
-constexpr int kRun = 256;    // entries that a thread takes at a time
-constexpr int kVectors = 4;  // of one entry's channels that are summed together
+constexpr int kRun = 256;
+constexpr int kVectors = 8;             // of one entry's channels that are summed together, at most
+constexpr int kStagedPitch = kRun + 2;  // so that an entry's vectors fall in different cache sets
 
-// What a thread makes at a time: a run of entries, for up to kVectors vectors of channels.
+// One sample's pixels. Only the bits of `mask` in a pixel's number say where it is.
+template <class T>
+struct Source {
+  const T* first;
+  int64_t channel_stride, pixel_stride;
+  int mask = -1;
+
+  OSLO_INLINE const T* at(int pixel) const { return first + (pixel & mask) * pixel_stride; }
+};
+
+// A run of entries, for up to kVectors vectors of channels.
 template <class T>
 struct Slice {
   int sample, channel, count;
-  const T* x;
+  Source<T> x;  // from `channel` on
   Range run;
-  Vector<T>* staged;  // if the result is in planes: room for kVectors vectors of each entry
+  Vector<T>* staged;  // if the result is in planes: kStagedPitch entries of each vector
 
-  OSLO_INLINE void put(const RegridArgs& args, int entry, int v, Vector<T> values,
-                       int lanes) const {
-    if (staged) return void(staged[(entry - run.begin) * kVectors + v] = values);
-    T* const row = static_cast<T*>(args.out.data) + sample * args.out.batch_stride +
-                   args.table.target(entry) * args.out.pixel_stride;
-    store(row + channel + v * kLanes<T>, values, lanes);
+  OSLO_INLINE T* row(const RegridArgs& args, int entry) const {
+    return static_cast<T*>(args.out.data) + sample * args.out.batch_stride + channel +
+           args.table.target(entry) * args.out.pixel_stride;
+  }
+
+  OSLO_INLINE void put(T* row, int entry, int v, Vector<T> values, int lanes) const {
+    if (staged) staged[v * kStagedPitch + entry - run.begin] = values;
+    if (!staged) store(row + v * kLanes<T>, values, lanes);
   }
 };
 
@@ -50,26 +69,26 @@ OSLO_INLINE bool has_nan(V values) {
 
 // Makes one entry the slow way, which minds holes and reads any layout. True if it met a hole.
 template <class T>
-bool make_carefully(const RegridArgs& args, const Slice<T>& slice, int entry) {
+bool make_carefully(const RegridArgs& args, const Slice<T>& slice, int entry, bool holed) {
   using Wide = Accumulator<T>;
   const TapRange range = args.table.range(slice.sample, entry);
   Vector<T> any = {};
   for (int v = 0; v * kLanes<T> < slice.count; ++v) {
     const int offset = v * kLanes<T>, lanes = std::min(kLanes<T>, slice.count - offset);
-    const T* const x = slice.x + offset * args.x.channel_stride;
+    const int64_t stride = slice.x.channel_stride;
     HoledSum<Wide, Vector<T>> sums;
     Vector<T> result = {};
     for (int tap = range.begin; tap < range.end; ++tap) {
       const Wide weight = static_cast<const Wide*>(args.table.weights)[tap];
-      const Vector<T> values = load_channels(x + args.table.sources[tap] * args.x.pixel_stride,
-                                             args.x.channel_stride, lanes);
+      const Vector<T> values =
+          load_channels(slice.x.at(args.table.sources[tap]) + offset * stride, stride, lanes);
       sums.add(weight, values);
       result += weight * values;
     }
     any += result;
     if (args.pass == RegridPass::mean) {
       result = sums.mean(args.least_weight);
-    } else {
+    } else if (holed) {
       const Vector<T> guide = load_channels(
           args.guide.at<T>(slice.sample, slice.channel + offset, args.table.target(entry)),
           args.guide.channel_stride, lanes);
@@ -77,7 +96,7 @@ bool make_carefully(const RegridArgs& args, const Slice<T>& slice, int entry) {
                : guide == guide                 ? result
                                                 : Vector<T>{};
     }
-    slice.put(args, entry, v, result, lanes);
+    slice.put(slice.row(args, entry), entry, v, result, lanes);
   }
   return has_nan(any);
 }
@@ -92,6 +111,7 @@ __attribute__((noinline)) int make_quickly(const RegridArgs args, const Slice<T>
   const TapTable& table = args.table;
   const int last_lanes = kWhole ? kWidth : slice.count - (kCount - 1) * kWidth;
   const auto lanes = [&](int v) { return v < kCount - 1 ? kWidth : last_lanes; };
+  const auto starts_line = [](int v) { return v * kWidth * sizeof(T) % kCacheLine == 0; };
   int doubts = 0;
   for (int entry = slice.run.begin; entry < slice.run.end; ++entry) {
     const TapRange range = table.range(slice.sample, entry);
@@ -99,13 +119,13 @@ __attribute__((noinline)) int make_quickly(const RegridArgs args, const Slice<T>
     Vector<T> sums[kCount] = {};
     Wide total = 0;
     const auto add = [&](int64_t tap) OSLO_INLINE_LAMBDA {
-      const T* const from = slice.x + table.sources[tap] * args.x.pixel_stride;
+      const T* const from = slice.x.at(table.sources[tap]);
       const Wide weight = static_cast<const Wide*>(table.weights)[tap];
       total += weight;
       OSLO_UNROLLED
       for (int v = 0; v < kCount; ++v) {
-        if (v * kWidth * sizeof(T) % kCacheLine == 0) {
-          __builtin_prefetch(slice.x + later[tap] * args.x.pixel_stride + v * kWidth);
+        if (starts_line(v)) {
+          __builtin_prefetch(slice.x.at(later[tap]) + v * kWidth);
         }
         sums[v] += weight * load(from + v * kWidth, lanes(v));
       }
@@ -114,11 +134,14 @@ __attribute__((noinline)) int make_quickly(const RegridArgs args, const Slice<T>
     if (range.end - tap == 4) add(tap), add(tap + 1), add(tap + 2), add(tap + 3), tap += 4;
     OSLO_ROLLED
     for (; tap < range.end; ++tap) add(tap);
+    T* const row = slice.row(args, entry);
+    T* const later_row = slice.row(args, std::min(entry + 8, table.entries - 1));
     Vector<T> any = sums[0];
     OSLO_UNROLLED
     for (int v = 0; v < kCount; ++v) {
       if (v) any += sums[v];
-      slice.put(args, entry, v, sums[v], lanes(v));
+      if (table.targets && starts_line(v)) __builtin_prefetch(later_row + v * kWidth, 1);
+      slice.put(row, entry, v, sums[v], lanes(v));
     }
     doubtful[doubts] = entry;
     doubts += (total == 0) | has_nan(any);
@@ -126,8 +149,10 @@ __attribute__((noinline)) int make_quickly(const RegridArgs args, const Slice<T>
   return doubts;
 }
 
-template <class T, int kCount = kVectors>
+// For all kVectors vectors, or at most half as many.
+template <class T, int kCount = kVectors / 2>
 auto quick_maker(int channels) {
+  if (channels == kVectors * kLanes<T>) return &make_quickly<T, kVectors, true>;
   if constexpr (kCount > 1) {
     if (channels <= (kCount - 1) * kLanes<T>) return quick_maker<T, kCount - 1>(channels);
   }
@@ -139,14 +164,14 @@ auto quick_maker(int channels) {
 template <class T>
 bool make(const RegridArgs& args, const Slice<T>& slice, bool holed) {
   int doubtful[kRun], doubts = slice.run.size();
-  if (holed || args.x.channel_stride != 1) {
+  if (holed || slice.x.channel_stride != 1) {
     std::iota(doubtful, doubtful + doubts, slice.run.begin);
   } else {
     doubts = quick_maker<T>(slice.count)(args, slice, doubtful);
     if (args.pass == RegridPass::sum) return false;
   }
   bool met_hole = false;
-  for (int i = 0; i < doubts; ++i) met_hole |= make_carefully(args, slice, doubtful[i]);
+  for (int i = 0; i < doubts; ++i) met_hole |= make_carefully(args, slice, doubtful[i], holed);
   return met_hole;
 }
 
@@ -163,7 +188,7 @@ void store_planes(const RegridArgs& args, const Slice<T>& slice) {
       Vector<T> block[kSide];
       OSLO_UNROLLED
       for (int i = 0; i < kSide; ++i)
-        block[i] = slice.staged[(first + std::min(i, pixels - 1)) * kVectors + v];
+        block[i] = slice.staged[v * kStagedPitch + first + std::min(i, pixels - 1)];
       interleave(block);
       OSLO_UNROLLED
       for (int i = 0; i < kSide; ++i) {
@@ -173,40 +198,126 @@ void store_planes(const RegridArgs& args, const Slice<T>& slice) {
   }
 }
 
+Range taps_of(const TapTable& table, int sample, Range run) {
+  return {table.range(sample, run.begin).begin, table.range(sample, run.end - 1).end};
+}
+
+Range run_of(const TapTable& table, int64_t number) {
+  return {number * kRun, std::min<int64_t>((number + 1) * kRun, table.entries)};
+}
+
+// A pixel-major copy of the blocks of a signal in planes that the latest runs have read.
 template <class T>
-void gather(const RegridArgs& args, const T* x, bool holed, int threads) {
-  constexpr int kChannels = kVectors * kLanes<T>;
+class SlidingCopy {
+ public:
+  static constexpr int kBlock = 256;  // pixels
+
+  // How many pixels it must hold, so that no run pushes out a block that the same run reads.
+  static int64_t pixels_needed(const TapTable& table, int threads) {
+    int span = 0;
+#pragma omp parallel for num_threads(threads) reduction(max : span)
+    for (int number = 0; number < ceil_div(table.entries, kRun); ++number) {
+      const Range taps = taps_of(table, 0, run_of(table, number));
+      int low = INT32_MAX, high = 0;
+      for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+        low = std::min(low, table.sources[tap]), high = std::max(high, table.sources[tap]);
+      }
+      span = std::max(span, high / kBlock - low / kBlock);
+    }
+    int64_t blocks = 1;
+    while (blocks <= span) blocks *= 2;
+    return blocks * kBlock;
+  }
+
+  SlidingCopy(T* rows, int pixels) : rows_(rows), mask_(pixels - 1), held_(pixels / kBlock, -1) {}
+
+  Source<T> covering(const RegridArgs& args, const Context& alone, int sample, Range run) {
+    if (std::exchange(sample_, sample) != sample) std::fill(held_.begin(), held_.end(), -1);
+    const Range taps = taps_of(args.table, sample, run);
+    for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+      const int first = args.table.sources[tap] & -kBlock, place = first & mask_;
+      if (held_[unsigned(place) / kBlock] == first) continue;
+      held_[place / kBlock] = first;
+      const Rows block{rows_ + int64_t{place} * args.channels, 0, args.channels, 1, args.channels,
+                       std::min(kBlock, args.x_pixels - first)};
+      oslo::run<kIsa>(TransposeArgs{args.dtype, args.x.at<T>(sample, 0, first), 0,
+                                    args.x.channel_stride, block},
+                      alone);
+    }
+    return {rows_, 1, args.channels, mask_};
+  }
+
+ private:
+  T* rows_;
+  int mask_, sample_ = 0;
+  std::vector<int> held_;  // the first pixel of the block at each place
+};
+
+template <class T>
+bool make_run(const RegridArgs& args, int sample, Range run, Source<T> x, bool holed) {
+  constexpr int kMost = kVectors * kLanes<T>;
   const bool planes = args.out.channel_stride != 1;
-  require(!planes || (args.out.pixel_stride == 1 && !args.table.targets),
-          "a result in planes must be made in its own order");
-  const int64_t runs = ceil_div(args.table.entries, kRun), all_runs = runs * args.batch;
-  const int64_t share = std::clamp<int64_t>(all_runs / (8 * threads), 1, 64);
+  Vector<T> staged[kVectors * kStagedPitch];
   bool met_hole = false;
-#pragma omp parallel for schedule(dynamic, share) num_threads(threads) reduction(| : met_hole)
-  for (int64_t item = 0; item < all_runs; ++item) {
-    const int sample = item / runs;
-    const int64_t first = item % runs * kRun;
-    const Range run{first, std::min<int64_t>(first + kRun, args.table.entries)};
-    Vector<T> staged[kRun * kVectors];
-    for (int channel = 0; channel < args.channels; channel += kChannels) {
-      const Slice<T> slice{sample,
-                           channel,
-                           std::min(kChannels, args.channels - channel),
-                           x + sample * args.x.batch_stride + channel * args.x.channel_stride,
-                           run,
-                           planes ? staged : nullptr};
-      met_hole |= make(args, slice, holed);
-      if (planes) store_planes(args, slice);
+  for (int channel = 0; channel < args.channels;) {
+    const int left = args.channels - channel,
+              count = left >= kMost ? kMost : std::min(left, kMost / 2);
+    const Slice<T> slice{sample, channel, count, x, run, planes ? staged : nullptr};
+    met_hole |= make(args, slice, holed);
+    if (planes) store_planes(args, slice);
+    channel += count;
+    x.first += count * x.channel_stride;
+  }
+  return met_hole;
+}
+
+template <class T>
+void gather(RegridArgs args, const Context& context, bool holed, int threads) {
+  const TapTable& table = args.table;
+  require(args.out.channel_stride == 1 || (args.out.pixel_stride == 1 && !table.targets),
+          "a result in planes must be made in its own order");
+  // A few taps are not worth a copy, and a table that jumps about needs all of the signal at once.
+  const bool copies = args.x.channel_stride != 1 && args.x.pixel_stride == 1 &&
+                      !table.entries_per_sample && table.taps > args.x_pixels / 64;
+  const int64_t needed = copies ? SlidingCopy<T>::pixels_needed(table, threads) : 0;
+  const int64_t pixels = int64_t{args.batch} * args.x_pixels;
+  const bool slides = copies && needed * threads < pixels && needed < INT32_MAX;
+  const Buffers<T> rows(context, slides ? threads : 1,
+                        (slides ? needed : copies * pixels) * args.channels);
+  if (copies && !slides) {
+    const Rows whole{rows[0],       int64_t{args.x_pixels} * args.channels,
+                     args.channels, args.batch,
+                     args.channels, args.x_pixels};
+    run<kIsa>(
+        TransposeArgs{args.dtype, args.x.data, args.x.batch_stride, args.x.channel_stride, whole},
+        context);
+    args.x = {whole.data, whole.batch_stride, 1, whole.row_stride};
+  }
+  const Context alone{kIsa, 1, -1, nullptr, nullptr};
+  const int64_t runs = ceil_div(table.entries, kRun), all_runs = runs * args.batch;
+  const int64_t share = std::clamp<int64_t>(all_runs / (4 * threads), 1, 256);
+  bool met_hole = false;
+#pragma omp parallel num_threads(threads) reduction(| : met_hole)
+  {
+    SlidingCopy<T> copy(rows[slides * omp_get_thread_num()], slides * needed);
+#pragma omp for schedule(dynamic, share)
+    for (int64_t item = 0; item < all_runs; ++item) {
+      const int sample = item / runs;
+      const Range run = run_of(table, item % runs);
+      const Source<T> in_place{args.x.at<T>(sample, 0, 0), args.x.channel_stride,
+                               args.x.pixel_stride};
+      met_hole |= make_run(args, sample, run,
+                           slides ? copy.covering(args, alone, sample, run) : in_place, holed);
     }
   }
-  if (args.pass == RegridPass::mean)
-    *args.flag = met_hole || (args.table.first_target && *args.flag);
+  if (args.pass == RegridPass::mean) *args.flag = met_hole || (table.first_target && *args.flag);
 }
 
 // Each thread owns a part of the result and reads the whole table, so that the order of every sum
 // is the table's.
 template <class T>
-void spread(const RegridArgs args, const T* x, Range own) {
+void spread(const RegridArgs args, Range own) {
+  const T* const x = static_cast<const T*>(args.x.data);
   using Wide = Accumulator<T>;
   const TapTable& table = args.table;
   for (int sample = own.begin / args.out_pixels; int64_t{sample} * args.out_pixels < own.end;
@@ -244,29 +355,28 @@ void spread(const RegridArgs args, const T* x, Range own) {
 }  // namespace
 
 template <>
-void run<kIsa>(const RegridArgs& args, const Context& context) {
+void run<kIsa>(const RegridArgs& given, const Context& context) {
+  RegridArgs args = given;
   const bool holed = args.pass != RegridPass::mean && args.flag && *args.flag;
   if (args.pass == RegridPass::rescale && !holed) return;
+  if (holed && args.rescaled) args.x.data = args.rescaled;
   const bool spreads = args.pass == RegridPass::spread;
-  require(
-      (args.x.channel_stride == 1 || args.pass == RegridPass::mean) &&
-          (!spreads || (args.out.channel_stride == 1 && args.out.pixel_stride == args.channels)),
-      "a signal must be pixel-major");
-  const int64_t work = int64_t{args.batch} * args.table.entries * (args.table.width + 1) *
-                       std::max(args.channels, 8);
-  const int threads = std::clamp<int64_t>(work >> 17, 1, context.threads);
+  require(!spreads || (args.x.channel_stride == 1 && args.out.channel_stride == 1 &&
+                       args.out.pixel_stride == args.channels),
+          "spreading needs pixel-major signals, and a dense result");
+  const int64_t taps = int64_t{args.batch} * args.table.entries * (args.table.width + 1);
+  const int threads =
+      std::clamp<int64_t>(taps * std::max(args.channels, 8) >> 17, 1, context.threads);
   if (args.table.first_target == 0) {
     ask_for_huge_pages(Rows{args.out.data, 0, 0, args.batch, args.channels, args.out_pixels},
                        spreads ? accumulator_of(args.dtype) : args.dtype);
   }
   visit_floating(args.dtype, [&](auto element) {
     using T = decltype(element);
-    const T* const x = static_cast<const T*>(holed && args.rescaled ? args.rescaled : args.x.data);
-    if (!spreads) return gather(args, x, holed, threads);
+    if (!spreads) return gather<T>(args, context, holed, threads);
 #pragma omp parallel num_threads(threads)
-    spread(args, x,
-           part_of(int64_t{args.batch} * args.out_pixels, omp_get_thread_num(),
-                   omp_get_num_threads()));
+    spread<T>(args, part_of(int64_t{args.batch} * args.out_pixels, omp_get_thread_num(),
+                            omp_get_num_threads()));
   });
 }
 

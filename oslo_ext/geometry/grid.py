@@ -118,9 +118,7 @@ class Grid:
 
     def lonlat(self) -> tuple[Tensor, Tensor]:
         """Each pixel's longitude, from 0 to 360, and latitude, in degrees and float64."""
-        pixels = rings.placed(self.nside, self.places())
-        latitudes = rings.latitude(self.nside, torch.arange(4 * self.nside, device="cpu"))
-        return rings.longitude(self.nside, pixels), latitudes[pixels.ring]
+        return rings.lonlat(self.nside, rings.placed(self.nside, self.places()))
 
     def rows(self, face: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Where the pixels at these places stand in the data, or -1."""

@@ -75,17 +75,18 @@ def interpolation(
 
 
 def _cells_between(edges: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """The edges of the cells that each interval meets, padded by repeating the last."""
+    """(edges, intervals): those of the cells that each interval meets; the last one repeats."""
     first = (torch.searchsorted(edges, low, right=True) - 1).clamp(min=0)
     last = torch.searchsorted(edges, high).clamp(max=len(edges) - 1)
     steps = torch.arange(max(int((last - first).max()), 1) + 1, device=edges.device)
-    return torch.minimum(first[:, None] + steps, last[:, None])
+    return torch.minimum(first + steps[:, None], last)
 
 
-def _mean_of_positive_part(start: Tensor, end: Tensor) -> Tensor:
-    """Of a linear function between these values."""
-    size = (start.abs() + end.abs()).clamp_(min=1e-100)
-    return (start + end).add_(size).square_().div_(size).div_(8)
+def _mean_positive_parts(nodes: Tensor) -> Tensor:
+    """The mean of max(f, 0) from each of these values of f to the next, where f is linear."""
+    sizes = nodes.abs()
+    parts = (nodes + sizes).div_(2)
+    return (parts[:-1] + parts[1:]).square_().div_((sizes[:-1] + sizes[1:]).mul_(2).add_(1e-100))
 
 
 def overlaps(latlon: LatLon, nside: int, pixels: RingPixels) -> Taps:
@@ -106,28 +107,27 @@ def overlaps(latlon: LatLon, nside: int, pixels: RingPixels) -> Taps:
     lon, half_pixel = latlon.signed_longitude(rings.longitude(nside, pixels)), 45 / count.double()
     columns = _cells_between(column_edges.cummax(0)[0], lon - half_pixel, lon + half_pixel)
     centre_u = latlon.columns.sign * (pixels.phase % (2 * count) - count).double()
-    slope = (column_edges[columns] - (lon - centre_u * half_pixel)[:, None])[:, None] / 45
+    slope = (column_edges[columns] - (lon - centre_u * half_pixel)) / 45
 
-    west_of_edge = torch.zeros(len(lon), rows.shape[1] - 1, columns.shape[1], dtype=torch.float64)
-    for low, high in (-1, 0), (0, 1):
-        dt = (row_edges[rows] - centre_t[:, None]).clamp(low, high)[:, :, None]
-        du = slope * rings.quarter(nside, centre_t[:, None, None] + dt) - centre_u[:, None, None]
+    # Row edges by column edges by pixels: torch is fast only if the last dimension is long.
+    west_of_edge = torch.zeros(len(rows) - 1, *columns.shape, dtype=torch.float64)
+    from_centre = (row_edges[rows] - centre_t)[:, None]
+    for dt in from_centre.clamp(-1, 0), from_centre.clamp(0, 1):
+        du = (slope * rings.quarter(nside, centre_t + dt)).sub_(centre_u)
         for side in 1, -1:
             beyond = du + side * (1 - dt.abs())
-            west_of_edge.addcmul_(
-                _mean_of_positive_part(beyond[:, :-1], beyond[:, 1:]), dt.diff(dim=1), value=side
-            )
-    areas, columns = west_of_edge.diff(dim=2), columns[:, None, :-1] % (width + 1)
+            west_of_edge.addcmul_(_mean_positive_parts(beyond), dt.diff(dim=0), value=side)
+    areas, columns = west_of_edge.diff(dim=1), columns[:-1].int() % (width + 1)
     areas.masked_fill_((areas < 1e-13) | (columns == width), 0)
-    cells = rows[:, :-1, None].clamp(max=height - 1) * width + columns.clamp(max=width - 1)
-    return cells.int().flatten(1), areas.flatten(1)
+    cells = rows[:-1, None].int().clamp(max=height - 1) * width + columns.clamp(max=width - 1)
+    return cells.flatten(0, 1).T, areas.flatten(0, 1).T
 
 
 def bands(latlon: LatLon, nside: int, counts: Tensor, method: str, taps: int) -> Iterator[range]:
     """Cuts pixels in RING order, of which each ring has `counts`, into runs of whole rings that
     have about `taps` taps, and whose pixels have about as many as each other."""
     down, across = _lanczos_stretches(latlon, nside, torch.arange(1, 4 * nside, device="cpu"))
-    widths = {"lanczos": 64 * down * across, "conservative": (2 * down + 1) * (across + 2)}
+    widths = {"lanczos": 64 * down * across, "conservative": (2 * down + 2) * (across + 3)}
     start, end, first_width = 0, 0, 1.0
     for count, width in zip(
         counts.tolist(), widths.get(method, torch.full_like(across, 4)).tolist(), strict=True

@@ -44,6 +44,11 @@ def longitude(nside: int, pixels: RingPixels) -> Tensor:
     return 45 * pixels.phase.double() / quarter(nside, pixels.ring)
 
 
+def lonlat(nside: int, pixels: RingPixels) -> tuple[Tensor, Tensor]:
+    latitudes = latitude(nside, torch.arange(4 * nside, device=pixels.ring.device))
+    return longitude(nside, pixels), latitudes[pixels.ring]
+
+
 def ring_at(nside: int, lat: Tensor) -> Tensor:
     """The inverse of `latitude`, between rings too."""
     height = ((90 - lat.abs()).deg2rad() / 2).sin() ** 2

@@ -1,6 +1,7 @@
 """Tables between a latitude-longitude grid and a Grid. They are made on first use, and kept."""
 
 import hashlib
+import math
 import threading
 import weakref
 from collections.abc import Iterator
@@ -10,11 +11,10 @@ import torch
 from torch import Tensor
 
 from ..geometry import regridding, rings
-from ..geometry.faces import pixel_numbers
 from ..geometry.grid import Grid
 from ..geometry.latlon import LatLon
 from . import native, tables, taps
-from .point_tables import WIDTHS, band_taps, sphere_table, within
+from .point_tables import WIDTHS, along_rings, band_taps, sphere_table, within
 from .taps import Table
 
 METHODS = (*WIDTHS, "conservative")
@@ -68,30 +68,26 @@ class Regridding:
         return self._tables[key]
 
     def _build(self, device: torch.device, dtype: torch.dtype, forward: Table | None) -> Table:
-        numbers, rows = pixel_numbers(self.grid.nside, "ring", *self.grid.places()).sort()
-        cells, on_gpu = (
-            self.latlon.shape[0] * self.latlon.shape[1],
-            native.backend(device) == "cuda",
-        )
+        (numbers, rows), cells = along_rings(self.grid), math.prod(self.latlon.shape)
         if forward is not None:
             table = taps.transposed(forward, cells if self.to_sphere else len(rows))
-            if on_gpu and not self.to_sphere:  # along a ring, taps lie side by side in a row
+            if not self.to_sphere:  # along a ring, taps lie side by side in a row
                 table = taps.rearranged(table, rows.to(device))
         elif self.to_sphere or self.method == "conservative":
             exact = torch.float64 if self.method == "conservative" else dtype
             table = taps.joined(self._taps_of_pixels(numbers, dtype), exact)._replace(
-                targets=rows.int()
+                targets=rows.clone()
             )
             if self.method == "conservative":
                 table = taps.normalised(table if self.to_sphere else taps.transposed(table, cells))
         else:
-            table = taps.joined(self._taps_of_cells(numbers, rows), dtype)
+            table = taps.joined(self._taps_of_cells(rows), dtype)
         table = table._replace(weights=table.weights.to(dtype)).to(device)
-        return taps.in_teams(table) if on_gpu else table
+        return taps.in_teams(table) if native.backend(device) == "cuda" else table
 
     def _taps_of_pixels(self, numbers: Tensor, dtype: torch.dtype) -> Iterator[regridding.Taps]:
         nside = self.grid.nside
-        ring, phase = rings.numbered(nside, numbers)
+        ring, phase = rings.numbered(nside, numbers.long())
         counts = ring.bincount(minlength=4 * nside)[1:]
         for band in regridding.bands(self.latlon, nside, counts, self.method, band_taps(_CPU)):
             pixels = rings.RingPixels(ring[band.start : band.stop], phase[band.start : band.stop])
@@ -100,10 +96,10 @@ class Regridding:
             else:
                 yield regridding.interpolation(self.latlon, nside, pixels, self.method, dtype)
 
-    def _taps_of_cells(self, numbers: Tensor, rows: Tensor) -> Iterator[regridding.Taps]:
+    def _taps_of_cells(self, rows: Tensor) -> Iterator[regridding.Taps]:
         nside, width = self.grid.nside, WIDTHS[self.method]
         polar_latitude = rings.latitude(nside, torch.tensor(min(regridding.SHORT_RINGS, nside)))
-        every = torch.arange(self.latlon.shape[0] * self.latlon.shape[1])
+        every = torch.arange(math.prod(self.latlon.shape))
         for cells in every.split(band_taps(_CPU) // width):
             points = self.latlon.lonlat(cells)
             table = sphere_table(nside, "ring", self.method, points, None, torch.float64)

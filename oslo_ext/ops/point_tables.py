@@ -61,14 +61,21 @@ def sphere_table(
     return Table(None, sources, weights, None, count, points.shape[1])
 
 
+def along_rings(grid: Grid) -> Tensor:
+    """The grid's RING numbers in ascending order, above where those pixels stand in the data."""
+    if not grid.is_whole:
+        return torch.stack(pixel_numbers(grid.nside, "ring", *grid.places()).sort()).int()
+    numbers = torch.arange(grid.npix)  # looking the centres up is far quicker than sorting
+    centres = torch.stack(rings.lonlat(grid.nside, rings.numbered(grid.nside, numbers)))
+    rows = sphere_table(grid.nside, grid.order, "nearest", centres, None, torch.float32).sources
+    return torch.stack([numbers.int(), rows])
+
+
 def within(grid: Grid, table: Table, holders: Tensor) -> Table:
     """A table of RING numbers as one for `grid`, which is part of the sky. Missing pixels are left
     out, and a point has no weights if `holders`, the pixel that it lies in, is missing."""
 
-    def make() -> Tensor:
-        return torch.stack(pixel_numbers(grid.nside, "ring", *grid.places()).sort()).int()
-
-    numbers, rows = _kept(("ring numbers", grid.key), holders.device, make)
+    numbers, rows = _kept(("along rings", grid.key), holders.device, lambda: along_rings(grid))
 
     def find(wanted: Tensor) -> tuple[Tensor, Tensor]:
         at = torch.searchsorted(numbers, wanted).clamp_(max=len(numbers) - 1)

@@ -73,8 +73,8 @@ def _kernel(
     out, flag = _outputs(x, points, where, method, pixels, planes)
     if not out.numel():
         return out, flag.zero_()
-    if 64 * pixels > x.shape[2]:  # a few points are not worth a copy of the signal
-        x = readable(x)
+    if 64 * pixels > x.shape[2] and (points is not None or x.stride(2) != 1):
+        x = readable(x)  # once for all bands; a few points are not worth the copy
     for table in _tables(x, points, where, method):
         table.launch(Pass.MEAN, out, x, flag, least_weight=_least_weight(method))
     return out, flag
@@ -129,8 +129,11 @@ def _adjoint_kernel(
 ) -> Tensor:
     if not grad.numel():
         return _empty(grad, x.shape[2], planes).zero_()
-    grad = readable(grad if grad.is_contiguous() or grad.mT.is_contiguous() else grad.contiguous())
+    if not (grad.is_contiguous() or grad.mT.is_contiguous()):
+        grad = grad.contiguous()  # so that `empty_like` keeps its strides
     may_have_holes = _on_gpu(x) or bool(flag)
+    if points is not None or may_have_holes:
+        grad = readable(grad)
     holes = (flag, readable(x), torch.empty_like(grad)) if may_have_holes else ()
 
     def rescaling(table: Table) -> Table:

@@ -68,3 +68,20 @@ def overlaps(lat: np.ndarray, lon: np.ndarray, grid: Grid, split: int = 64) -> n
     matrix = np.zeros((12 * grid.nside**2, len(lat) * len(lon)))
     np.add.at(matrix, (pixels, rows * len(lon) + columns), split**-2)
     return matrix[ring_numbers(grid)]
+
+
+def harmonics(lon: np.ndarray | Tensor, lat: np.ndarray | Tensor) -> Tensor:
+    """The real spherical harmonics up to degree 3, each with a peak of about 1."""
+    lon, lat = (torch.as_tensor(angle).double().deg2rad() for angle in (lon, lat))
+    z, r = lat.sin(), lat.cos()
+    zonal = [z**0, z, (3 * z**2 - 1) / 2, (5 * z**3 - 3 * z) / 2]
+    others = [(1, r), (1, 2 * r * z), (1, r * (5 * z**2 - 1) / 1.377)]
+    others += [(2, r**2), (2, 2.598 * r**2 * z), (3, r**3)]
+    waves = [size * wave(m * lon) for m, size in others for wave in (torch.cos, torch.sin)]
+    return torch.stack(torch.broadcast_tensors(*zonal, *waves))
+
+
+def cell_areas(lat: np.ndarray) -> Tensor:
+    """The share of the sphere in each row of cells."""
+    edges = np.r_[90, (lat[1:] + lat[:-1]) / 2, -90]
+    return torch.from_numpy(-np.diff(np.sin(np.radians(edges))) / 2)
