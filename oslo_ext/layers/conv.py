@@ -15,7 +15,7 @@ from ..functional.conv import (
     stencil_of,
 )
 from ..geometry.grid import Grid
-from .base import SphereLayer
+from .base import SphereLayer, require_same_padding
 
 
 class ConvLayer(SphereLayer):
@@ -48,12 +48,7 @@ class ConvLayer(SphereLayer):
             )
         self.corners = self.default_corners if corners is None else corners
         halo = stencil_of(kernel_size, stride, dilation, self.corners)[0].halo
-        names = ("same", "valid") if halo == 0 else ("same",)
-        if padding not in (*names, halo, (halo, halo), [halo, halo]):
-            raise ValueError(
-                f'padding={padding!r} is not supported: the sphere has no border, so use "same" '
-                f"or {halo}"
-            )
+        require_same_padding(padding, halo)
         if min(in_channels, out_channels) < 1:
             raise ValueError("in_channels and out_channels must be positive")
         if groups < 1 or in_channels % groups or out_channels % groups:

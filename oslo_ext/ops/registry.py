@@ -50,17 +50,21 @@ class Op(torch.autograd.Function):
     generate_vmap_rule = True
 
 
+def _needs_gradient(args: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
 def attach_derivative(name: str, op: type[Op]) -> None:
     """Makes torch.ops.oslo_ext.<name> itself differentiable, as exported programs call it."""
     overload = getattr(torch.ops.oslo_ext, name).default
 
     def differentiable(*args: Any) -> Any:
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-            if (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or any(
-                forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-            ):
-                return op.apply(*args)
+        has_tangent = forward_ad._current_level >= 0 and any(
+            isinstance(arg, torch.Tensor) and forward_ad.unpack_dual(arg).tangent is not None
+            for arg in args
+        )
+        if has_tangent or _needs_gradient(args):
+            return op.apply(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*args)
 
@@ -71,7 +75,7 @@ def run(op: type[Op], *args: Any) -> Any:
     """`op.apply(*args)`, less its overhead, which is several times a small kernel's."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return op.apply(*args)
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+    if _needs_gradient(args) or forward_ad._current_level >= 0:
         # What `apply` does, but for binding default arguments through `inspect`.
         return super(torch.autograd.Function, op).apply(*unwrap_dead_wrappers(args))  # type: ignore[misc]
     return op.forward(*args)
