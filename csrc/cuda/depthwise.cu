@@ -93,8 +93,9 @@ __global__ void __launch_bounds__(kThreads, 4)
   constexpr int kAcross = kChunk / kLanes, kBatch = 4;  // terms whose loads overlap
   const Seams& seams = args.seams;
   const int lane = threadIdx.x % kAcross * kLanes, channel = blockIdx.x * kChunk + lane;
-  float* const weights = kLanes > 1 ? reinterpret_cast<float*>(shared_memory()) : nullptr;
-  if constexpr (kLanes > 1) stage_weights<T, kChunk>(weights, args, false), __syncthreads();
+  const StagedWeights<kChunk> weights{kLanes > 1 ? reinterpret_cast<float*>(shared_memory())
+                                                 : nullptr};
+  if constexpr (kLanes > 1) weights.fill<T>(args, args.weight.taps, false), __syncthreads();
   if (channel >= args.x.channels) return;
 
   // Rows with like numbers of terms stand together, so samples come first.
@@ -118,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       OSLO_UNROLL
       for (int n = 0; n < kBatch; ++n) {
         Wide weight[kLanes];
-        if constexpr (kLanes > 1) load_lanes<float>(weight, weights + terms[n].tap * kChunk + lane);
+        if constexpr (kLanes > 1) weights.read(weight, terms[n].tap, lane);
         if constexpr (kLanes == 1) weight[0] = args.weight.at<T>(channel, terms[n].tap);
         const Wide share = terms[n].halves == 1 ? 0.5f : 1;
         OSLO_UNROLL
@@ -140,7 +141,7 @@ void add_seams(const DepthwiseArgs& args, bool whole_pieces, const Context& cont
     launch(depthwise_seam_kernel<T, lanes>, blocks, kThreads, shared_bytes, context, args);
   };
   if constexpr (sizeof(T) < 8) {
-    const int shared_bytes = args.weight.taps * kChunk * sizeof(float);
+    const int shared_bytes = StagedWeights<kChunk>::bytes(args.weight.taps);
     if (whole_pieces && shared_bytes <= kMaxSharedBytes) {
       return launch_with(std::integral_constant<int, 16 / sizeof(T)>{}, shared_bytes);
     }
@@ -160,18 +161,16 @@ constexpr int resident_blocks(int size, bool gradient) {
 // Calls `function(Tiling{})` if there is a tuned kernel for this pass onto `target`.
 template <class T, bool kGradient, class Function>
 bool visit_tiling(const DepthwisePass& pass, const Rows& target, Function&& function) {
+  bool tuned = false;
   if constexpr (sizeof(T) < 8) {
-    const int shared_bytes = (pass.halo_cells() * sizeof(T) + pass.taps() * sizeof(float)) * kChunk;
-    return shared_bytes <= kMaxSharedBytes && target.row_stride < 1 << 28 &&
-           visit_tuned_window(
-               pass,
-               [&](auto size, auto stride) {
-                 constexpr int kSize = decltype(size)::value,
-                               kLanes = thread_lanes(kSize, kGradient);
-                 function(Tiling<T, kSize, decltype(stride)::value, kLanes, kChunk / kLanes>{});
-               });
+    visit_tuned_window(pass, [&](auto size, auto stride) {
+      constexpr int kSize = decltype(size)::value, kLanes = thread_lanes(kSize, kGradient);
+      using Tiles = Tiling<T, kSize, decltype(stride)::value, kLanes, kChunk / kLanes>;
+      tuned = Tiles::shared_bytes(pass) <= kMaxSharedBytes && target.row_stride < 1 << 28;
+      if (tuned) function(Tiles{});
+    });
   }
-  return false;
+  return tuned;
 }
 
 }  // namespace

@@ -85,6 +85,56 @@ bool has_whole_pieces(const Rows& signal) {
   return signal.is_aligned<T>(16 / sizeof(T)) && signal.row_stride < 1 << 28;
 }
 
+// A chunk's weights in shared memory, as floats, tap by tap.
+template <int kChunk>
+struct StagedWeights {
+  static constexpr int kPitch = kChunk + 4;  // spreads one channel's taps over the banks
+  float* const data;
+
+  static OSLO_HD constexpr int bytes(int taps) { return taps * kPitch * sizeof(float); }
+
+  template <class T>
+  __device__ __forceinline__ void fill(const DepthwiseArgs& args, int taps, bool mirrored) const {
+    if (args.weight.dtype == Dtype::float32) return fill_from<float>(args, taps, mirrored);
+    fill_from<T>(args, taps, mirrored);
+  }
+
+  // Eight threads share a channel, so that a warp's load touches few cache lines.
+  template <class Element>
+  __device__ __forceinline__ void fill_from(const DepthwiseArgs& args, int taps,
+                                            bool mirrored) const {
+    constexpr int kTeam = 8, kBatch = 7;  // a thread starts a batch of loads before it waits
+    const int first_channel = blockIdx.x * kChunk, own = threadIdx.x % kTeam;
+    const int channels = min(kChunk, args.x.channels - first_channel),
+              step = mirrored ? -kPitch : kPitch;
+    const Element* const chunk =
+        static_cast<const Element*>(args.weight.data) + int64_t{first_channel} * taps;
+#pragma unroll 1
+    for (int channel = threadIdx.x / kTeam; channel < channels; channel += blockDim.x / kTeam) {
+#pragma unroll 1
+      for (int first = 0; first < taps; first += kBatch * kTeam) {
+        const Element* const from = chunk + channel * taps + first + own;
+        float* const to =
+            data + channel + (mirrored ? taps - 1 : 0) * kPitch + (first + own) * step;
+        Element values[kBatch] = {};
+        OSLO_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + own + i * kTeam < taps) values[i] = from[i * kTeam];
+        }
+        OSLO_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + own + i * kTeam < taps) to[i * kTeam * step] = widen(values[i]);
+        }
+      }
+    }
+  }
+
+  template <int kLanes>
+  __device__ __forceinline__ void read(float (&to)[kLanes], int tap, int lane) const {
+    load_lanes<float>(to, data + tap * kPitch + lane);
+  }
+};
+
 // A thread has `kLanes` channels, and `kAcross` threads span a chunk.
 template <class Element, int kWindowSize, int kWindowStride, int kThreadLanes, int kThreadsAcross>
 struct Tiling {
@@ -92,7 +142,7 @@ struct Tiling {
   static constexpr int kSize = kWindowSize, kStride = kWindowStride, kTaps = kSize * kSize;
   static constexpr int kLanes = kThreadLanes, kAcross = kThreadsAcross, kChunk = kLanes * kAcross;
   static constexpr int kCellBytes = kChunk * sizeof(T), kPieces = kCellBytes / 16;
-  static constexpr int kWeightBytes = kTaps * kChunk * sizeof(float);
+  static constexpr int kWeightBytes = ceil_div(StagedWeights<kChunk>::bytes(kTaps), 128) * 128;
   static constexpr int kHaloWidth = halo_side(kDepthwiseWidth, kSize, kStride);
   static constexpr int kPatchHalo = halo_side(kPatchSide, kSize, kStride);
   static constexpr int kPatchesAcross = kDepthwiseWidth / kPatchSide;
@@ -225,18 +275,6 @@ struct Tiling {
   }
 };
 
-// Copies a chunk's weights to shared memory, as (taps, kChunk) floats.
-template <class T, int kChunk>
-__device__ __forceinline__ void stage_weights(float* staged, const DepthwiseArgs& args,
-                                              bool mirrored) {
-  const int taps = args.weight.taps, lane = threadIdx.x % kChunk;
-  const int channel = min(int(blockIdx.x) * kChunk + lane, args.x.channels - 1);
-#pragma unroll 8
-  for (int tap = threadIdx.x / kChunk; tap < taps; tap += blockDim.x / kChunk) {
-    staged[tap * kChunk + lane] = args.weight.at<T>(channel, mirrored ? taps - 1 - tap : tap);
-  }
-}
-
 // Blocks are (chunks, runs). An item is one tile of one sample.
 template <class Tiles, int kResident>
 __global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
@@ -244,7 +282,7 @@ __global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
   using T = typename Tiles::T;
   constexpr int kLanes = Tiles::kLanes, kChunk = Tiles::kChunk;
   const DepthwisePass& pass = args.pass;
-  float* const weights = reinterpret_cast<float*>(shared_memory());
+  const StagedWeights<kChunk> weights{reinterpret_cast<float*>(shared_memory())};
   char* const halo = shared_memory() + Tiles::kWeightBytes;
   const int channel = blockIdx.x * kChunk + Tiles::lane(), lanes = args.x.channels - channel;
 
@@ -252,7 +290,7 @@ __global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
     const int sample = item / pass.tiles, tile = item % pass.tiles;
     if (item != blockIdx.y) __syncthreads();
     Tiles::gather(halo, args.x, pass, sample, tile, whole_pieces);
-    if (item == blockIdx.y) stage_weights<T, kChunk>(weights, args, args.adjoint);
+    if (item == blockIdx.y) weights.template fill<T>(args, Tiles::kTaps, args.adjoint);
     float sums[kPatchSide][kPatchSide][kLanes];
     OSLO_UNROLL
     for (int i = 0; i < kLanes; ++i) {
@@ -266,7 +304,7 @@ __global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
     if (lanes <= 0) continue;
     Tiles::for_each_term(halo, [&](int y, int x, int tap, const float (&source)[kLanes]) {
       float weight[kLanes];
-      load_lanes<float>(weight, weights + tap * kChunk + Tiles::lane());
+      weights.read(weight, tap, Tiles::lane());
       OSLO_UNROLL
       for (int i = 0; i < kLanes; ++i) sums[y][x][i] += weight[i] * source[i];
     });
