@@ -40,3 +40,8 @@ def test_the_masked_sky_is_denoised(figures_of, tmp_path):
     _, observed, denoised = figures_of("masked_sky.py")
     assert denoised < 0.6 * observed
     assert (tmp_path / "masked_sky.png").exists()
+
+
+def test_training_through_a_latitude_longitude_loss_beats_regridding_alone(figures_of):
+    _, regridded, denoised = figures_of("latlon_loss.py")
+    assert denoised < 0.8 * regridded

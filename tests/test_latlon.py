@@ -123,6 +123,18 @@ def test_a_region_covers_only_itself(method):
 
 
 @each_method
+def test_grids_that_do_not_meet_give_nan_and_no_gradient(device, method):
+    lat, lon, north = [-60, -61], [10, 11, 12], Grid(4, "ring", pixels=[0, 1, 5])
+    for layer, shape in [
+        (LatLonToSphere(lat, lon, north, method), (2, 2, 3)),
+        (SphereToLatLon(north, lat, lon, method), (2, 3)),
+    ]:
+        x = torch.ones(shape, device=device, requires_grad=True)
+        out = layer(x)
+        assert out.isnan().all() and not torch.autograd.grad(out, x, out)[0].any()
+
+
+@each_method
 @pytest.mark.parametrize("share", [0.3, 0.8])
 def test_a_mask_does_not_grow(method, share):
     lat, lon, grid = np.linspace(90, -90, 33), np.arange(64) * 360 / 64, Grid(16)

@@ -100,6 +100,14 @@ def test_gradcheck():
         assert torch.autograd.gradcheck(function, x) and torch.autograd.gradgradcheck(function, x)
 
 
+def test_a_result_may_be_changed_in_place():
+    x = torch.ones(3, 48, requires_grad=True)
+    equirectangular_to_healpix(
+        healpix_to_equirectangular(x, 4, 8).relu_(), 2, "xy"
+    ).relu_().sum().backward()
+    assert x.grad.sum().item() == pytest.approx(3 * 48)
+
+
 def test_a_partial_view_may_cross_the_date_line(device):
     view = View(120, 250, -20, 60)
     image = image_of_directions(24, 39, view)

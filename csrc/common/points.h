@@ -89,10 +89,11 @@ struct Point {
   }
 };
 
-// In degrees.
+// In degrees. A latitude that rounding has carried just past a pole is that pole.
 template <class Real>
 OSLO_HD Point<Real> point_at(Real lon, Real lat) {
-  const Real turns = lon / 360;
+  const Real turns = lon / 360, kept = clamped(lat, every<Real>(-90), every<Real>(90));
+  lat = larger(lat - kept, kept - lat) < 1e-4 ? kept : lat;
   return Point<Real>::checked((90 - lat) / 180 * kPi, 4 * (turns - Maths<Real>::floor(turns)));
 }
 

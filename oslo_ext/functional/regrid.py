@@ -59,13 +59,13 @@ def sphere_sample(
     signal = folded(x)
     grid = grid_of(signal, grid)
     require_method(method, WIDTHS, grid)
-    lon, lat = torch.broadcast_tensors(
-        _constant("lon", lon).to(x.device, torch.float64),
-        _constant("lat", lat).to(x.device, torch.float64),
+    angles = (
+        _constant(*named).to(x.device, torch.float64) for named in [("lon", lon), ("lat", lat)]
     )
-    points = torch.stack([lon, lat]).reshape(2, lon.numel())
-    out, _ = run(Regrid, signal, points, grid.key, method, lon.numel(), True)
-    return out.view(x.shape[:-1] + lon.shape)
+    points = torch.stack(torch.broadcast_tensors(*angles))
+    shape, count = points.shape[1:], math.prod(points.shape[1:])
+    out, _ = run(Regrid, signal, points.reshape(2, count), grid.key, method, count, True)
+    return out.view(x.shape[:-1] + shape)
 
 
 def sphere_rotate(
@@ -80,7 +80,7 @@ def sphere_rotate(
     grid = grid_of(signal, grid)
     require_method(method, WIDTHS, grid)
     rotation = _constant("rotation", rotation)
-    if rotation.shape != (3, 3) and rotation.shape != (len(signal), 3, 3):
+    if rotation.shape != (3, 3) and rotation.shape != (signal.shape[0], 3, 3):
         raise ValueError(
             f"rotation must be (3, 3), or ({len(signal)}, 3, 3) with one for each sample, "
             f"not {tuple(rotation.shape)}"

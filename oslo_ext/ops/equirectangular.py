@@ -96,7 +96,7 @@ def _without_tables(x: Tensor, pairing: Pairing, to_image: bool) -> Tensor:
     for table in _polar_tables(pairing, x.device) if to_image else ():
         wide = readable(wide)
         table.launch(Pass.SUM, out, wide)
-    return out.to(x.dtype)
+    return out.to(x.dtype).detach()  # autograd would refuse in-place changes to a view
 
 
 def _output(

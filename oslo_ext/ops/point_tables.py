@@ -53,9 +53,12 @@ def sphere_table(
         points.device,
         lambda: rings.colatitude(nside, torch.arange(4 * nside + 1)).to(points.dtype),
     )
-    count = 1 if rotations is None else len(rotations)
+    count = 1 if rotations is None else rotations.shape[0]
     taps = count * points.shape[1] * WIDTHS[method]
-    sources, weights = (points.new_empty(taps, dtype=kind) for kind in (torch.int32, dtype))
+    sources, weights = (
+        points.new_empty(taps, dtype=torch.int32),
+        points.new_empty(taps, dtype=dtype),
+    )
     choices = nside, ORDERS.index(order), list(WIDTHS).index(method)
     native.launch("point_taps", sources, weights, points, rotations, colatitudes, *choices)
     return Table(None, sources, weights, None, count, points.shape[1])
@@ -98,11 +101,11 @@ def point_tables(
     dtype: torch.dtype,
 ) -> Iterator[Table]:
     """The tables for the points of these `numbers`, of which `points` gives any band."""
-    samples = 1 if rotations is None else len(rotations)
+    samples = 1 if rotations is None else rotations.shape[0]
     step = max(band_taps(device) // (samples * WIDTHS[method]), 1)
     for first in numbers[::step]:
         band = points(range(first, min(first + step, numbers.stop))), rotations, dtype
         table = sphere_table(grid.nside, grid.order if grid.is_whole else "ring", method, *band)
         if not grid.is_whole:
             table = within(grid, table, sphere_table(grid.nside, "ring", "nearest", *band).sources)
-        yield table._replace(first_target=first)
+        yield table._replace(first_target=first) if first else table

@@ -12,6 +12,7 @@ arguments name the map:
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +20,11 @@ from ..geometry.grid import Grid
 from . import native, taps
 from .latlon_tables import Regridding
 from .layout import empty_signal, pixel_major
-from .point_tables import directions, point_tables
+from .point_tables import WIDTHS, band_taps, directions, point_tables
 from .registry import Op, attach_derivative, define_op, keep_grids, run
 from .taps import Pass, Table
+
+_IDENTITY = np.eye(3)
 
 
 def _least_weight(method: str) -> float:
@@ -81,8 +84,8 @@ def _kernel(
 
 
 def _require_rotations(matrices: Tensor) -> None:
-    values = matrices.detach().double().numpy()
-    if not (abs(values @ values.swapaxes(1, 2) - [[1, 0, 0], [0, 1, 0], [0, 0, 1]]) < 0.02).all():
+    values = matrices.double().numpy(force=True)
+    if not abs(values @ values.swapaxes(1, 2) - _IDENTITY).max(initial=0) < 0.02:
         raise ValueError("a rotation must be an orthogonal matrix")
 
 
@@ -129,6 +132,16 @@ def _adjoint_kernel(
 ) -> Tensor:
     if not grad.numel():
         return _empty(grad, x.shape[2], planes).zero_()
+    if points is not None and points.dim() == 3 and _on_gpu(x):
+        # Each band costs a pass over all of its samples, so a large batch goes in parts.
+        step = max(band_taps(x.device) // (x.shape[2] * WIDTHS[method]), 1)
+        if len(points) > step:
+            parts = zip(grad.split(step), x.split(step), points.split(step), strict=True)
+            rows = [
+                _adjoint_kernel(g, own, flag, turns, where, method, planes).mT
+                for g, own, turns in parts
+            ]
+            return torch.cat(rows).mT
     if not (grad.is_contiguous() or grad.mT.is_contiguous()):
         grad = grad.contiguous()  # so that `empty_like` keeps its strides
     may_have_holes = _on_gpu(x) or bool(flag)
@@ -138,7 +151,8 @@ def _adjoint_kernel(
 
     def rescaling(table: Table) -> Table:
         if holes:
-            table.launch(Pass.RESCALE, holes[2], holes[1], flag, grad, None, _least_weight(method))
+            least = _least_weight(method)
+            table.launch(Pass.RESCALE, holes[2], holes[1], flag, grad, least_weight=least)
         return table
 
     bands = map(rescaling, _tables(x, points, where, method))

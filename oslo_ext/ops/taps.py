@@ -39,6 +39,7 @@ class Table(NamedTuple):
         flag: Tensor | None = None,
         guide: Tensor | None = None,
         rescaled: Tensor | None = None,
+        *,
         least_weight: float = 0.0,
     ) -> None:
         extras = flag, guide, rescaled, least_weight, TUNING

@@ -43,7 +43,8 @@ def sampling(grid: Grid, lon: np.ndarray, lat: np.ndarray, method: str) -> np.nd
 
 def rotating(grid: Grid, rotation: np.ndarray, method: str) -> np.ndarray:
     origins = healpy.ang2vec(*lonlat(grid), lonlat=True) @ np.linalg.inv(rotation).T
-    return sampling(grid, *healpy.vec2ang(origins, lonlat=True), method)
+    lon, lat = healpy.vec2ang(origins, lonlat=True)
+    return sampling(grid, lon, lat, method)
 
 
 def bilinear_to_sphere(lat: np.ndarray, lon: np.ndarray, grid: Grid) -> np.ndarray:
