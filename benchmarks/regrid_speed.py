@@ -121,14 +121,15 @@ def sampling_rows(shrink: int) -> Iterator[Row]:
 
     random, count = np.random.default_rng(0), 1_000_000 // shrink**2
     lon, lat = random.uniform(0, 360, count), np.degrees(np.arcsin(random.uniform(-1, 1, count)))
-    maps = random.normal(size=(8, Grid(max(256 // shrink, 1)).npix))
-    calls = {
-        "ours": partial(sphere_sample, torch.from_numpy(maps), lon, lat),
-        "healpy": partial(healpy.get_interp_val, maps, lon, lat, nest=True, lonlat=True),
-    }
-    error = abs(calls["ours"]().numpy() - calls["healpy"]()).max()
-    case = f"8 float64 maps at nside 256, a million random points, off by {error:.0e}"
-    yield {"case": case, "ms": race(calls, "cpu", rounds=3)}
+    for nside in 64, 256:
+        maps = random.normal(size=(8, Grid(max(nside // shrink, 1)).npix))
+        calls = {
+            "ours": partial(sphere_sample, torch.from_numpy(maps), lon, lat),
+            "healpy": partial(healpy.get_interp_val, maps, lon, lat, nest=True, lonlat=True),
+        }
+        error = abs(calls["ours"]().numpy() - calls["healpy"]()).max()
+        case = f"8 float64 maps at nside {nside}, a million random points, off by {error:.0e}"
+        yield {"case": case, "ms": race(calls, "cpu", rounds=3)}
 
 
 def gpu_rows(device: torch.device, shrink: int) -> Iterator[Row]:

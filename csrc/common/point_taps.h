@@ -7,6 +7,13 @@
 #include "common/regrid.h"
 #include "common/resample.h"
 
+// Unrolled, a loop over a window's taps would spill a GPU's registers.
+#ifdef __CUDA_ARCH__
+#define OSLO_WINDOW_LOOP _Pragma("unroll 1")
+#else
+#define OSLO_WINDOW_LOOP
+#endif
+
 namespace oslo {
 
 enum class Interpolation { nearest, bilinear, lanczos };
@@ -68,12 +75,8 @@ inline PointTapsArgs point_taps_args(Tensor sources, Tensor weights, Tensor coor
           weights.data};
 }
 
-struct RingPlace {
-  int ring, phase;
-};
-
 // The inverse of ring_pixel.
-OSLO_HD RingPlace ring_place(int nside, int xy) {
+OSLO_HD RingPlace<int> ring_place(int nside, int xy) {
   const int line = xy / nside, face = line / nside, x = xy - line * nside, y = line - face * nside;
   const int ring = (face / 4 + 2) * nside - 1 - x - y, quarter = ring_quarter(nside, ring);
   const int phase = (face % 4 * 2 + (face / 4 != 1)) * quarter + x - y;
@@ -91,12 +94,14 @@ OSLO_HD void centre_window(int nside, double ring, float quadrants, const int32_
   const bool north = ring < 2 * nside;
   // The taps as seen from above the pole, with the point at the origin and the pole along -u.
   float us[kTaps], vs[kTaps];
+  OSLO_WINDOW_LOOP
   for (int tap = 0; tap < kTaps; ++tap) {
-    const RingPlace place = ring_place(nside, xy[tap]);
+    const RingPlace<int> place = ring_place(nside, xy[tap]);
     us[tap] = north ? place.ring : 4 * nside - place.ring;
     vs[tap] = place.phase / (8.0f * ring_quarter(nside, place.ring)) - quadrants / 4;
   }
   const float from_pole = north ? ring : 4 * nside - ring;
+  OSLO_WINDOW_LOOP
   for (int tap = 0; tap < kTaps; ++tap) {
     const float radius = us[tap], angle = (vs[tap] - floorf(vs[tap] + 0.5f)) * float(2 * kPi);
     const float half_sine = angle / 2 * sine_series<5>(angle * angle / 4);
@@ -104,6 +109,7 @@ OSLO_HD void centre_window(int nside, double ring, float quadrants, const int32_
     vs[tap] = radius * angle * sine_series<8>(angle * angle);
   }
   float mass = 0, miss_u = 0, miss_v = 0, mean_u = 0, mean_v = 0, uu = 0, uv = 0, vv = 0;
+  OSLO_WINDOW_LOOP
   for (int tap = 0; tap < kTaps; ++tap) {
     const float u = us[tap], v = vs[tap], weight = weights[tap], size = fabsf(weight);
     mass += size, miss_u += weight * u, miss_v += weight * v;
@@ -117,6 +123,7 @@ OSLO_HD void centre_window(int nside, double ring, float quadrants, const int32_
   const float scale = 1 / (uu * vv - uv * uv);
   const float tilt_u = (uv * miss_v - vv * miss_u) * scale;
   const float tilt_v = (uv * miss_u - uu * miss_v) * scale;
+  OSLO_WINDOW_LOOP
   for (int tap = 0; tap < kTaps; ++tap) {
     weights[tap] +=
         fabsf(weights[tap]) * (tilt_u * (us[tap] - mean_u) + tilt_v * (vs[tap] - mean_v));
@@ -148,6 +155,7 @@ OSLO_HD void lanczos_taps(const PointTapsArgs& args, Point<Real> point, int32_t*
     }
   }
   constexpr int kTaps = kPointTaps<Interpolation::lanczos>;
+  OSLO_WINDOW_LOOP
   for (int tap = 0; corner < 0 && tap < kTaps; ++tap) {
     sources[tap] = continued_pixel(nside, quadrant, x + tap % kLanczosTaps, y + tap / kLanczosTaps);
   }
@@ -156,27 +164,26 @@ OSLO_HD void lanczos_taps(const PointTapsArgs& args, Point<Real> point, int32_t*
   }
   if (args.order == PixelOrder::nested) {
     const int bits = int(log2f(nside) + 0.5f), last = nside - 1;
+    OSLO_WINDOW_LOOP
     for (int tap = 0; tap < kTaps; ++tap) {
       const int xy = sources[tap];
       sources[tap] = (xy & -(nside * nside)) | interleaved(xy & last, xy >> bits & last);
     }
   } else if (args.order != PixelOrder::xy) {
+    OSLO_WINDOW_LOOP
     for (int tap = 0; tap < kTaps; ++tap) {
-      const RingPlace place = ring_place(nside, sources[tap]);
-      sources[tap] = args.order == PixelOrder::ring
-                         ? pixel_number<PixelOrder::ring>(nside, place.ring, place.phase)
-                         : pixel_number<PixelOrder::pad_xy>(nside, place.ring, place.phase);
+      sources[tap] = pixel_number(args.order, nside, ring_place(nside, sources[tap]));
     }
   }
 }
 
 // One kind of table, with its choices made at compile time. A Real is a Scalar or a vector of them.
-template <class WideType, bool kRotated, Interpolation kMethod, PixelOrder kOrder>
+template <class WideType, bool kRotated, Interpolation kMethod>
 struct PointTaps {
   using Wide = WideType;
   using Scalar = std::conditional_t<kRotated, Wide, double>;
   static constexpr int kWidth = kPointTaps<kMethod>;
-  static constexpr bool kTakesVectors = kMethod != Interpolation::lanczos;
+  static constexpr bool kIsLanczos = kMethod == Interpolation::lanczos;
 
   // Where a result reads. load(pointer) gives the Real that stands there.
   template <class Load>
@@ -191,17 +198,16 @@ struct PointTaps {
     }
   }
 
-  template <class Real, class Weight>
-  OSLO_HD static void find(const PointTapsArgs& args, Point<Real> point,
-                           typename Maths<Real>::Int* sources, Weight* weights) {
+  // Not for Lanczos, whose windows follow the faces.
+  template <class Real, class Int, class Weight>
+  OSLO_HD static void find(const PointTapsArgs& args, Point<Real> point, Real ring,
+                           RingPlace<Int>* places, Weight* weights) {
     if constexpr (kMethod == Interpolation::nearest) {
-      *sources = nearest_pixel<kOrder>(args.nside, point);
+      *places = nearest_pixel(args.nside, point, ring);
       *weights = point.presence;
-    } else if constexpr (kMethod == Interpolation::bilinear) {
-      bilinear_taps<kOrder>(args.nside, static_cast<const Scalar*>(args.colatitudes), point,
-                            sources, weights);
     } else {
-      lanczos_taps(args, point, sources, weights);
+      bilinear_taps(args.nside, static_cast<const Scalar*>(args.colatitudes), point, ring, places,
+                    weights);
     }
   }
 };
@@ -218,17 +224,12 @@ void visit_enum(Enum value, Function&& function) {
 template <class Function>
 void visit_point_taps(const PointTapsArgs& args, Function&& function) {
   visit_enum<Interpolation::lanczos>(args.method, [&](auto method) {
-    visit_enum<PixelOrder::pad_xy>(args.order, [&](auto order) {
-      constexpr Interpolation kMethod = decltype(method)::value;
-      // Lanczos is slow enough to look at the order for each point.
-      constexpr PixelOrder kOrder =
-          kMethod == Interpolation::lanczos ? PixelOrder::xy : decltype(order)::value;
-      const bool single = args.dtype == Dtype::float32;
-      if (single && args.rotations) return function(PointTaps<float, true, kMethod, kOrder>{});
-      if (single) return function(PointTaps<float, false, kMethod, kOrder>{});
-      if (args.rotations) return function(PointTaps<double, true, kMethod, kOrder>{});
-      function(PointTaps<double, false, kMethod, kOrder>{});
-    });
+    constexpr Interpolation kMethod = decltype(method)::value;
+    const bool single = args.dtype == Dtype::float32;
+    if (single && args.rotations) return function(PointTaps<float, true, kMethod>{});
+    if (single) return function(PointTaps<float, false, kMethod>{});
+    if (args.rotations) return function(PointTaps<double, true, kMethod>{});
+    function(PointTaps<double, false, kMethod>{});
   });
 }
 

@@ -1,7 +1,8 @@
 // Points on the sphere, and the HEALPix pixels at and around them. rings.h explains the terms.
 //
-// A new rotation should cost little more than moving the signal. So nothing here branches or calls
-// a library: a Real is one number on a GPU and a vector on the CPU, and an Int has as many lanes.
+// A new rotation should cost little more than moving the signal. So nothing here branches on a
+// point or calls a library: a Real is one number on a GPU and a vector on the CPU, and an Int has
+// as many lanes.
 #pragma once
 
 #include "common/rings.h"
@@ -109,6 +110,11 @@ OSLO_HD Point<Real> turned_back(const Scalar* rotation, Real a, Real b, Real c) 
                               y < 0 ? 4 - east : east);
 }
 
+template <class Int>
+struct RingPlace {
+  Int ring, phase;
+};
+
 // ring_quarter, for vectors too.
 template <class Value>
 OSLO_HD Value quarter_of(Value nside, Value ring) {
@@ -128,40 +134,36 @@ OSLO_HD Int interleaved(Int x, Int y) {
   return word;
 }
 
-template <PixelOrder kOrder, class Int>
-OSLO_HD Int number_in_face(int nside, Int x, Int y) {
-  if (kOrder == PixelOrder::nested) return interleaved(x, y);
-  return kOrder == PixelOrder::xy ? y * nside + x : nside * nside - 1 - (x * nside + y);
-}
-
 // As ring_pixel, in any order.
-template <PixelOrder kOrder, class Int>
-OSLO_HD Int pixel_number(int nside, Int ring, Int phase) {
+template <class Int>
+OSLO_HD Int pixel_number(PixelOrder order, int nside, RingPlace<Int> place) {
+  const auto [ring, phase] = place;
   const Int side = Int{} + nside, quarter = quarter_of(side, ring);
-  if constexpr (kOrder == PixelOrder::ring) {
+  if (order == PixelOrder::ring) {
     const Int north = 2 * quarter * (quarter - 1) + 4 * side * (ring - quarter);
     return (ring > 3 * side ? 12 * side * side - 2 * quarter * (quarter + 1) : north) +
            (phase >> 1);
-  } else {
-    const auto far_half = phase >= 4 * quarter;
-    const Int in_half = far_half ? phase - 4 * quarter : phase;
-    const auto odd = in_half >= 2 * quarter;
-    const Int quadrant = (far_half ? Int{} + 2 : Int{}) + (odd ? Int{} + 1 : Int{});
-    const Int sum = 2 * side - 1 - ring, difference = in_half - (odd ? 3 * quarter : quarter);
-    const Int x = (sum + difference) >> 1, y = (sum - difference) >> 1;
-    const Int x_below = x >> 31, y_below = y >> 31;  // all ones on the next face to the south
-    const Int face = ((quadrant - (y_below & ~x_below)) & 3) - 4 * (x_below + y_below);
-    const Int column = x + (side & x_below), row = y + (side & y_below);
-    return face * (nside * nside) + number_in_face<kOrder>(nside, column, row);
   }
+  const auto far_half = phase >= 4 * quarter;
+  const Int in_half = far_half ? phase - 4 * quarter : phase;
+  const auto odd = in_half >= 2 * quarter;
+  const Int quadrant = (far_half ? Int{} + 2 : Int{}) + (odd ? Int{} + 1 : Int{});
+  const Int sum = 2 * side - 1 - ring, difference = in_half - (odd ? 3 * quarter : quarter);
+  const Int x = (sum + difference) >> 1, y = (sum - difference) >> 1;
+  const Int x_below = x >> 31, y_below = y >> 31;  // all ones on the next face to the south
+  const Int face = ((quadrant - (y_below & ~x_below)) & 3) - 4 * (x_below + y_below);
+  const Int column = x + (side & x_below), row = y + (side & y_below);
+  const Int first = face * (nside * nside);
+  if (order == PixelOrder::nested) return first + interleaved(column, row);
+  return order == PixelOrder::xy ? first + row * nside + column
+                                 : first + (nside * nside - 1) - (column * nside + row);
 }
 
-// The pixel that holds the point.
-template <PixelOrder kOrder, class Real, class Int = typename Maths<Real>::Int>
-OSLO_HD Int nearest_pixel(int nside, Point<Real> point) {
+// The pixel that holds the point. Here and below, `exact` is point.ring(nside).
+template <class Real, class Int = typename Maths<Real>::Int>
+OSLO_HD RingPlace<Int> nearest_pixel(int nside, Point<Real> point, Real exact) {
   using M = Maths<Real>;
   const Int side = Int{} + nside, quadrant = smaller(M::truncated(point.quadrants), Int{} + 3);
-  const Real exact = point.ring(nside);
   const Real east =
       (2 * (point.quadrants - M::real(quadrant)) - 1) * quarter_of(M::real(side), exact);
   const auto along = [&](Real offset) {  // an axis of the quadrant's frame
@@ -169,17 +171,17 @@ OSLO_HD Int nearest_pixel(int nside, Point<Real> point) {
   };
   const Int x = along(east), y = along(-east), ring = 2 * side - 1 - x - y;
   const Int quarter = quarter_of(side, ring), phase = (2 * quadrant + 1) * quarter + x - y;
-  return pixel_number<kOrder>(nside, ring, phase < 8 * quarter ? phase : Int{});
+  return {ring, phase < 8 * quarter ? phase : Int{}};
 }
 
 // Two pixels on the ring above the point and two on the ring below, weighted linearly in longitude
 // and colatitude. A pole counts as the mean of the four pixels around it. This is healpy's rule.
-template <PixelOrder kOrder, class Scalar, class Real, class Int, class Weight>
-OSLO_HD void bilinear_taps(int nside, const Scalar* colatitudes, Point<Real> point, Int* sources,
-                           Weight* weights) {
+template <class Scalar, class Real, class Int, class Weight>
+OSLO_HD void bilinear_taps(int nside, const Scalar* colatitudes, Point<Real> point, Real exact,
+                           RingPlace<Int>* places, Weight* weights) {
   using M = Maths<Real>;
   const Int side = Int{} + nside, last = 4 * side - 1;
-  const Int above = smaller(M::truncated(point.ring(nside)), last);
+  const Int above = smaller(M::truncated(exact), last);
   const Real top = M::look_up(colatitudes, above), bottom = M::look_up(colatitudes + 1, above);
   const Real down = clamped((point.colatitude - top) / (bottom - top), Real{}, every<Real>(1));
   const Real of_pole = (M::real(above) == 0          ? 1 - down
@@ -195,8 +197,8 @@ OSLO_HD void bilinear_taps(int nside, const Scalar* colatitudes, Point<Real> poi
     const Int phase = 2 * M::truncated(whole) + shift + (ring == wanted ? Int{} : Int{} + 4);
     const Int west = phase < 0 ? phase + turn : phase < turn ? phase : phase - turn;
     const Real own = M::real(ring - wanted) == 0 ? share : Real{}, east = own * (along - whole);
-    sources[first] = pixel_number<kOrder>(nside, ring, west);
-    sources[first + 1] = pixel_number<kOrder>(nside, ring, west + 2 < turn ? west + 2 : shift);
+    places[first] = {ring, west};
+    places[first + 1] = {ring, west + 2 < turn ? west + 2 : shift};
     weights[first] = point.presence * (own - east + of_pole);
     weights[first + 1] = point.presence * (east + of_pole);
   };

@@ -28,8 +28,13 @@ struct VectorMaths {
   OSLO_INLINE static Real sqrt(Real value) {
     return each_lane([&](int i) { return std::sqrt(value[i]); });
   }
+
+  template <int... kLane>
+  OSLO_INLINE static Real look_up(const T* table, Int index, std::integer_sequence<int, kLane...>) {
+    return Real{table[index[kLane]]...};
+  }
   OSLO_INLINE static Real look_up(const T* table, Int index) {
-    return each_lane([&](int i) { return table[index[i]]; });
+    return look_up(table, index, std::make_integer_sequence<int, kLanes<T>>{});
   }
 };
 
@@ -44,13 +49,21 @@ namespace {
 
 constexpr int kRun = 256;
 
+// Stores the taps of at most `points` points, from a vector for each tap.
+template <class T, class V, int kWidth>
+OSLO_INLINE void store_by_point(T* to, V (&taps)[kWidth], int points) {
+  interleave(taps);
+  if (points * sizeof(T) >= sizeof(V)) return void(memcpy(to, taps, sizeof(taps)));
+  memcpy(to, taps, points * kWidth * sizeof(T));
+}
+
 template <class Kind>
 __attribute__((noinline, flatten)) void find_run(const PointTapsArgs args, int table, int first) {
   using Scalar = typename Kind::Scalar;
   using Wide = typename Kind::Wide;
   constexpr int kWidth = Kind::kWidth, kStep = kLanes<Scalar>;
   const int count = std::min(kRun, args.points - first);
-  // A point is a long chain of dependent steps. In two shorter loops, more of them overlap.
+  // A point is a long chain of dependent steps. In short loops, more of them overlap.
   Point<Vector<Scalar>> points[kRun / kStep];
   for (int i = 0; i < count; i += kStep) {
     points[i / kStep] = Kind::point(args, table, first + i, [&](const Scalar* at) {
@@ -60,27 +73,38 @@ __attribute__((noinline, flatten)) void find_run(const PointTapsArgs args, int t
   const int64_t start = (int64_t{table} * args.points + first) * kWidth;
   int32_t* const sources = args.sources + start;
   Wide* const weights = static_cast<Wide*>(args.weights) + start;
-  if constexpr (Kind::kTakesVectors) {
-    for (int i = 0; i < count; i += kStep) {
-      typename VectorMaths<Scalar>::Int pixels[kWidth];
-      Vector<Scalar> exact[kWidth];
-      typename VectorOf<Wide, kStep>::Type shares[kWidth];
-      Kind::find(args, points[i / kStep], pixels, exact);
-      for (int k = 0; k < kWidth; ++k)
-        shares[k] = __builtin_convertvector(exact[k], std::decay_t<decltype(*shares)>);
-      interleave(pixels);
-      interleave(shares);
-      const auto write = [&](int taps) {
-        memcpy(sources + i * kWidth, pixels, taps * sizeof(int32_t));
-        memcpy(weights + i * kWidth, shares, taps * sizeof(Wide));
-      };
-      i + kStep <= count ? write(kStep * kWidth) : write((count - i) * kWidth);
-    }
-  } else {
+  if constexpr (Kind::kIsLanczos) {
     for (int i = 0; i < count; ++i) {
       const auto& [colatitudes, quadrants, presences] = points[i / kStep];
       const Point<Scalar> point{colatitudes[i % kStep], quadrants[i % kStep], presences[i % kStep]};
-      Kind::find(args, point, sources + i * kWidth, weights + i * kWidth);
+      lanczos_taps(args, point, sources + i * kWidth, weights + i * kWidth);
+    }
+  } else {
+    Vector<Scalar> exact_rings[kRun / kStep];
+    for (int i = 0; i * kStep < count; ++i) exact_rings[i] = points[i].ring(args.nside);
+    int32_t rings[kWidth][kRun] = {}, phases[kWidth][kRun] = {};
+    for (int i = 0; i < count; i += kStep) {
+      RingPlace<typename VectorMaths<Scalar>::Int> places[kWidth];
+      Vector<Scalar> exact[kWidth];
+      typename VectorOf<Wide, kStep>::Type shares[kWidth];
+      Kind::find(args, points[i / kStep], exact_rings[i / kStep], places, exact);
+      for (int k = 0; k < kWidth; ++k) {
+        memcpy(&rings[k][i], &places[k].ring, sizeof(places[k].ring));
+        memcpy(&phases[k][i], &places[k].phase, sizeof(places[k].phase));
+        shares[k] = __builtin_convertvector(exact[k], std::decay_t<decltype(*shares)>);
+      }
+      store_by_point(weights + i * kWidth, shares, count - i);
+    }
+    for (int i = 0; i < count; i += kLanes<float>) {
+      Ints numbers[kWidth];
+      OSLO_UNROLLED
+      for (int k = 0; k < kWidth; ++k) {
+        RingPlace<Ints> place;
+        memcpy(&place.ring, &rings[k][i], sizeof(Ints));
+        memcpy(&place.phase, &phases[k][i], sizeof(Ints));
+        numbers[k] = pixel_number(args.order, args.nside, place);
+      }
+      store_by_point(sources + i * kWidth, numbers, count - i);
     }
   }
 }

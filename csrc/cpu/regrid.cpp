@@ -125,7 +125,7 @@ __attribute__((noinline)) int make_quickly(const RegridArgs args, const Slice<T>
       OSLO_UNROLLED
       for (int v = 0; v < kCount; ++v) {
         if (starts_line(v)) {
-          __builtin_prefetch(slice.x.at(later[tap]) + v * kWidth);
+          __builtin_prefetch(slice.x.at(later[tap]) + v * kWidth, 0, 2);
         }
         sums[v] += weight * load(from + v * kWidth, lanes(v));
       }

@@ -15,10 +15,17 @@ __global__ void __launch_bounds__(kThreads, 1) point_taps_kernel(const PointTaps
   if (entry >= args.tables * args.points) return;
   Sources sources;
   Weights weights;
-  Kind::find(
-      args,
-      Kind::point(args, entry / args.points, entry % args.points, [](auto* at) { return *at; }),
-      sources.lane, weights.lane);
+  const auto point =
+      Kind::point(args, entry / args.points, entry % args.points, [](auto* at) { return *at; });
+  if constexpr (Kind::kIsLanczos) {
+    lanczos_taps(args, point, sources.lane, weights.lane);
+  } else {
+    RingPlace<int> places[Kind::kWidth];
+    Kind::find(args, point, point.ring(args.nside), places, weights.lane);
+    OSLO_UNROLL
+    for (int k = 0; k < Kind::kWidth; ++k)
+      sources.lane[k] = pixel_number(args.order, args.nside, places[k]);
+  }
   reinterpret_cast<Sources*>(args.sources)[entry] = sources;
   static_cast<Weights*>(args.weights)[entry] = weights;
 }

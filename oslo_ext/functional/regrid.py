@@ -37,7 +37,10 @@ def folded(x: Tensor, spatial: int = 1) -> Tensor:
 
 def _constant(name: str, given: ArrayLike | Tensor) -> Tensor:
     if not isinstance(given, Tensor):
-        return torch.from_numpy(np.array(given, np.float64))
+        values = np.asarray(given, np.float64)
+        if not torch.compiler.is_compiling():  # torch takes no other arrays
+            values = np.require(values, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+        return torch.from_numpy(values)
     if given.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"only the signal has a gradient: pass {name}.detach()")
     return given
