@@ -1,6 +1,7 @@
 """The regridding kernels, through sphere_sample, sphere_rotate and the layers."""
 
 from functools import partial
+from pathlib import Path
 
 import healpy
 import numpy as np
@@ -10,7 +11,7 @@ from checks import DTYPES, TOLERANCE, assert_matches, ragged
 
 from oslo_ext import Grid, LatLonToSphere, SphereToLatLon
 from oslo_ext.functional import sphere_rotate, sphere_sample
-from oslo_ext.ops import point_tables
+from oslo_ext.ops import point_tables, regrid
 from oslo_ext.reference import regrid as reference
 
 LAT, LON = np.linspace(90, -90, 9), np.arange(14) * 360 / 14 + 3
@@ -140,7 +141,8 @@ def test_planes_and_rows_agree_on_a_grid_of_many_blocks(device, holes):
 
 @pytest.mark.parametrize("holes", [0, 0.3])
 def test_bands_add_up(device, holes, monkeypatch):
-    monkeypatch.setattr(point_tables, "band_taps", lambda device: 300)
+    for module in point_tables, regrid:
+        monkeypatch.setattr(module, "band_taps", lambda device: 300)
     x, turns = torch.randn(2, 5, 192), rotations(2)
     x[..., :9] = with_holes(x[..., :9], holes)
     matrices = [reference.rotating(Grid(4), turn.numpy(), "bilinear") for turn in turns]
@@ -148,7 +150,7 @@ def test_bands_add_up(device, holes, monkeypatch):
 
 
 def test_points_off_the_sphere_are_nan(device):
-    lon, lat = [0, np.nan, np.inf, 5, 5], [0, 0, 0, 90.5, np.nan]
+    lon, lat = [0, np.nan, np.inf, 5, 5], [-90.00001, 0, 0, 90.5, np.nan]
     for method in point_tables.WIDTHS:
         x = torch.ones(48, device=device, requires_grad=True)
         out = sphere_sample(x, lon, lat, method=method)
@@ -179,6 +181,17 @@ def test_a_rotation_carries_features_along(device):
     quarter_east = [[0, -1, 0], [1, 0, 0], [0, 0, 1]]
     moved = sphere_rotate(x.to(device), quarter_east).cpu()
     assert moved[healpy.ang2pix(8, 100, 20, nest=True, lonlat=True)] == pytest.approx(1, abs=1e-5)
+
+
+def test_the_cubemap_and_the_fisheye_of_the_docs_look_where_they_should():
+    page = (Path(__file__).parents[1] / "docs" / "regridding.md").read_text()
+    x = torch.from_numpy(healpy.ang2vec(*reference.lonlat(Grid(16)), lonlat=True).T)
+    names = {"x": x, "sphere_sample": sphere_sample}
+    exec(page.split("```python")[2].split("```")[0], names)
+    ahead = torch.tensor([[1, 0, 0], [0, 1, 0], [-1, 0, 0], [0, -1, 0], [0, 0, 1], [0, 0, -1]])
+    assert_matches(names["cubemap"][..., 128, 128], ahead.T, 0.02)
+    assert_matches(names["fisheye"][:, [128, 128, 0], [128, 255, 128]], torch.eye(3), 0.02)
+    assert names["fisheye"][:, 0, 0].isnan().all()
 
 
 def test_leading_dimensions_and_shapes_of_points():
