@@ -9,7 +9,7 @@ from checks import assert_matches, assert_matches_with_gradients, conv_tolerance
 
 from oslo_ext import Grid, conv_kernel, reference
 from oslo_ext.functional import sphere_conv2d, sphere_conv_transpose2d
-from oslo_ext.geometry import plans
+from oslo_ext.geometry import plans, tiles
 from oslo_ext.geometry.stencils import Stencil
 from oslo_ext.ops import tables
 from oslo_ext.reference.indices import padded_faces, window_numbers
@@ -131,12 +131,34 @@ def test_the_reference_is_conv2d_on_faces_whose_neighbours_are_healpys():
     assert_matches(out[0], planar.transpose(0, 1).flatten(1), 1e-5)
 
 
-@pytest.mark.parametrize("dilation", [1, 4])
-@pytest.mark.parametrize("nside", [4, 8, 16])
-def test_small_spheres_fill_a_gpus_tiles(nside, dilation):
-    stencil, grid, cpu = Stencil(3, dilation=dilation), Grid(nside), torch.device("cpu")
+@pytest.mark.parametrize(
+    ("nside", "dilation", "planes", "least_share"),
+    [
+        (32, 1, 1, 1),
+        (40, 1, 1, 0.94),
+        (16, 1, 1, 0.85),
+        (32, 2, 1, 0.88),
+        (8, 1, 1, 0.75),
+        (16, 4, 1, 0.33),
+        (8, 4, 9, 1),
+    ],
+)
+def test_small_spheres_share_a_gpus_tiles(nside, dilation, planes, least_share):
+    stencil, grid, cpu = Stencil(3, dilation=dilation), Grid(nside, "xy"), torch.device("cpu")
     (only,) = plans.conv_passes(stencil, slice(0, 3), grid, grid, False, cpu, whole_tiles=True)
-    assert only.targets.shape[0] == -(-grid.npix // 256)
+    assert only.sources.shape[1] == planes
+    assert (only.targets >= 0).double().mean() >= least_share
+
+
+@pytest.mark.parametrize("block", [tiles.Block(8, 5), tiles.LINE, tiles.PIXEL], ids=str)
+def test_each_block_over_several_runs_of_the_builder(block, monkeypatch):
+    def choose(terms, grid, device, _):
+        return block, block.origins(grid, terms.step, device)
+
+    monkeypatch.setattr(plans, "_choose_block", choose)
+    monkeypatch.setattr(tables, "_entries", OrderedDict())
+    options = {"dtype": torch.float64, "batch": 1, "dilation": 3, "corners": "fill"}
+    check(torch.device("cpu"), Grid(34, "xy"), 3, 1, 1, 1, **options)
 
 
 @pytest.mark.parametrize("brightness", [1e2, 1e3, 1e4, 1e6, 1e11, torch.inf])

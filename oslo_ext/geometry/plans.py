@@ -17,8 +17,10 @@ from .terms import Terms
 from .tiles import LINE, PIXEL, TILE, TILE_HEIGHT, TILE_WIDTH, Block
 
 MAX_PLANE_PAIRS, MAX_TAPS = 32, 127
-_TILES_AT_ONCE = {"cpu": 512, "cuda": 65536}  # bounds the int64 temporaries
-_PLANE_COST = 2  # gathering a source plane takes a GPU about as long as this many taps
+# Bounds the int64 temporaries. So many blocks of any kind take a whole number of tiles.
+_BLOCKS_AT_ONCE = {"cpu": 512, "cuda": 65536}
+_PLANE_COST = 4.5  # gathering a source plane takes an H100 about as long as this many taps
+_LEAST_GAIN = 1.15  # that another block must be able to bring for it to be tried
 _CPU_PATCH = 4  # the CPU's kernels skip the empty squares of this size in a tile
 
 
@@ -141,19 +143,24 @@ def _choose_block(
     terms: Terms, grid: Grid, device: torch.device, whole_tiles: bool
 ) -> tuple[Block, Places]:
     """The block that should be quickest, and the origins of those that cover `grid`."""
-    planes = {block: len(terms.planes(*block.reach).centres) for block in (TILE, LINE, PIXEL)}
-    usable = [TILE]
-    if terms.target_scale == 1:
-        usable += [block for block in (LINE, PIXEL) if planes[block] <= MAX_PLANE_PAIRS]
+    side = -(-grid.nside // terms.step)
+    heights = [side] if grid.is_whole else [16, 8]
+    stacked = [Block(TILE_WIDTH, height) for height in heights if height > 1]
+    planes = {b: len(terms.planes(*b.reach).centres) for b in (TILE, *stacked, LINE, PIXEL)}
+    usable = [
+        block
+        for block, count in planes.items()
+        if block.height > 1 or (terms.target_scale == 1 and count <= MAX_PLANE_PAIRS)
+    ]
     if not whole_tiles:
-        block = PIXEL if PIXEL in usable and grid.nside < _CPU_PATCH * terms.step else TILE
+        block = PIXEL if PIXEL in usable and side < _CPU_PATCH else TILE
         return block, block.origins(grid, terms.step, device)
-    least, fewest_tiles = float("inf"), -(-grid.npix // PIXEL.per_tile)
+    least = float("inf")
     for block in usable:
         per_tile = len(terms.terms) + _PLANE_COST * planes[block]
-        if fewest_tiles * per_tile < least:
+        if _LEAST_GAIN * PIXEL.tiles_for(grid.npix) * per_tile < least:
             origins = block.origins(grid, terms.step, device)
-            if (cost := -(-len(origins[0]) // block.per_tile) * per_tile) < least:
+            if (cost := block.tiles_for(len(origins[0])) * per_tile) < least:
                 least, best = cost, (block, origins)
     return best
 
@@ -217,20 +224,19 @@ def _tiled_pass(
         rows[index, row, column] = means.rows(*(r.masked_fill(unwanted, -1) for r in pair)).int()
         return block.tiled(rows)
 
-    count, at_once = -(-len(origins[0]) // block.per_tile), _TILES_AT_ONCE[device.type]
+    count = block.tiles_for(len(origins[0]))
     shape = count, len(centres), TILE_HEIGHT + 2, TILE_WIDTH + 2
     sources = torch.empty(shape, dtype=torch.int32, device=device)
     targets = sources.new_empty(count, len(taps), TILE_HEIGHT, TILE_WIDTH)
     left, top = (1 - far for far in block.reach)
     written = sources[:, :, top : TILE_HEIGHT + 2 - top, left : TILE_WIDTH + 2 - left]
     overhangs = source.nside % (step * TILE_HEIGHT) > 0
-    same_cells = source == target and centres == [(0, 0)] and not overhangs
-    for start in range(0, count, at_once):
-        tiles = slice(start, start + at_once)
-        face, x, y = (
-            part[start * block.per_tile :][: at_once * block.per_tile] for part in origins
-        )
-        some = face, x, y
+    same_cells = block == TILE and source == target and centres == [(0, 0)] and not overhangs
+    at_once = _BLOCKS_AT_ONCE[device.type]
+    for start in range(0, len(origins[0]), at_once):
+        face, x, y = (part[start : start + at_once] for part in origins)
+        some, first = (face, x, y), start // at_once * block.tiles_for(at_once)
+        tiles = slice(first, first + block.tiles_for(len(face)))
         for plane, centre in enumerate(centres):
             written[tiles, plane] = table(source, terms.source_scale, centre, some, block.reach)
         if same_cells:

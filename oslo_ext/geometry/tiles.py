@@ -1,8 +1,9 @@
 """Cuts a grid into blocks, and lays the blocks out in the tiles that kernels compute.
 
-A block is a rectangle of pixels that lie `step` apart in one face. The largest is a whole tile.
-Where faces, or the sub-images of a dilation, are too small to fill one, a tile holds many lines of
-eight pixels, or single pixels. Blocks side by side cannot share a halo, so they need more planes.
+A block is a rectangle of pixels that lie `step` apart in one face, usually a whole tile. Where
+faces, or the sub-images of a dilation, would leave much of a tile empty, lower blocks are stacked
+into one column, each with its halo, and that is cut into tiles. Lines of eight pixels and single
+pixels need no gaps for a halo, but more planes.
 """
 
 from typing import NamedTuple
@@ -22,10 +23,6 @@ class Block(NamedTuple):
     height: int
 
     @property
-    def per_tile(self) -> int:
-        return TILE_WIDTH * TILE_HEIGHT // (self.width * self.height)
-
-    @property
     def reach(self) -> tuple[int, int]:
         """The width of its halo along x and y."""
         return int(self.width > 1), int(self.height > 1)
@@ -35,7 +32,9 @@ class Block(NamedTuple):
         n = grid.nside
 
         def start(at: Tensor, size: int) -> Tensor:
-            return at & -size if step == 1 else at - at % (step * size) + at % step
+            if step == 1 and not size & (size - 1):
+                return at & -size  # far quicker than dividing
+            return at - at % (step * size) + at % step
 
         if grid.is_whole:
             xs, ys = (start(torch.arange(n), size).unique().to(device) for size in self)
@@ -46,12 +45,24 @@ class Block(NamedTuple):
         codes = codes.unique_consecutive().unique().to(device)
         return codes // n**2, codes % n, codes // n % n
 
+    def tiles_for(self, count: int) -> int:
+        """How many tiles so many blocks take."""
+        if self.height in (1, TILE_HEIGHT):
+            return -(-count * self.width * self.height // (TILE_WIDTH * TILE_HEIGHT))
+        return -(-(count * (self.height + 2) - 2) // TILE_HEIGHT)
+
     def tiled(self, rows: Tensor) -> Tensor:
         """A table (blocks, height, width), with or without the halo, as tiles padded with -1."""
-        if self.per_tile == 1:
+        if self.height == TILE_HEIGHT:
             return rows
-        rows = pad(rows, (0, 0, 0, 0, 0, -len(rows) % self.per_tile), value=-1)
-        return rows.reshape(len(rows) // self.per_tile, TILE_HEIGHT, -1)
+        tiles = self.tiles_for(len(rows))
+        if self.height == 1:
+            spare = tiles * TILE_HEIGHT * TILE_WIDTH // self.width - len(rows)
+            return pad(rows, (0, 0, 0, 0, 0, spare), value=-1).reshape(tiles, TILE_HEIGHT, -1)
+        halo = rows.shape[1] - self.height
+        column = pad(rows, (0, 0, 0, 2 - halo), value=-1).flatten(0, 1)
+        column = pad(column, (0, 0, 0, tiles * TILE_HEIGHT + halo - len(column)), value=-1)
+        return column.unfold(0, TILE_HEIGHT + halo, TILE_HEIGHT).mT
 
 
 TILE, LINE, PIXEL = Block(TILE_WIDTH, TILE_HEIGHT), Block(TILE_WIDTH, 1), Block(1, 1)
