@@ -8,7 +8,7 @@ import argparse
 import ctypes
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ LAYERS = {
     "wide": ["64,64,size=5", "64,64,size=7"],
     "grouped": ["64,64,groups=4", "32,256,groups=8"],
 }
+GPU_SHAPES = (*LAYERS["dilated"][1::2], *LAYERS["wide"])
 BASELINES = ("gather", "pad+conv", "planar")
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "bfloat16": 3e-2, "float16": 4e-3}
 
@@ -116,6 +117,7 @@ def rivals(
             way = Planar(grid, device) if name == "planar" else PadConv(grid, device, width=halo)
             conv = partial(way.conv, dilation=dilation)
         if name == "compiled pad+conv":
+            torch._dynamo.config.recompile_limit = 64  # two graphs for each shape
             conv = torch.compile(conv, dynamic=False)
         loaded = way.load(x.detach()).requires_grad_()
         forward[name] = partial(forward_only, conv, loaded, weight)
@@ -128,17 +130,29 @@ def rivals(
     return forward, both
 
 
+def captured(work: Work) -> Work:
+    """`work` as a CUDA graph, which leaves out the host's time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
 def gpu_rows(
-    device: torch.device, shrink: int, kinds: tuple[str, ...] = ("dilated", "wide")
+    device: torch.device | str, shrink: int, shapes: Sequence[str] = GPU_SHAPES
 ) -> Iterator[dict[str, Any]]:
-    """In bfloat16 with DLWP's batch."""
-    for shape in (Shape.parse(text) for kind in kinds for text in LAYERS[kind]):
+    """In bfloat16, with DLWP's batch."""
+    device, cases = torch.device(device), {}
+    for shape in map(Shape.parse, shapes):
         shape = shape._replace(nside=max(shape.nside // shrink, 4))
-        torch.compiler.reset()  # each shape compiles anew, of which dynamo allows only a few
-        ways = ["pad+conv", "compiled pad+conv", "planar"]
-        passes = rivals(shape, max(8 // shrink, 1), torch.device(device), "bfloat16", ways)
-        for name, works in zip(("forward", "with backward"), passes, strict=True):
-            yield {"case": f"{shape}, {name}", "ms": race(works, device)}
+        ways = ["pad+conv", "compiled pad+conv"]
+        forward, both = rivals(shape, max(8 // shrink, 1), device, "bfloat16", ways)
+        cases |= {f"{shape}, forward": forward, f"{shape}, with backward": both}
+    for case, works in cases.items():
+        yield {"case": case, "ms": race(works, device, 3, 10)}
+    for case, works in cases.items() if device.type == "cuda" else ():
+        graphs = {name: captured(work) for name, work in works.items()}
+        yield {"case": f"{case}, as a CUDA graph", "ms": race(graphs, device, 3, 10)}
 
 
 def print_table(title: str, rows: list[tuple[str, float, dict[str, float]]]) -> None:

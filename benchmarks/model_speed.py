@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 import weather_models
-from conv_speed import added_peak_megabytes, require_close
-from timing import Work, race
+from conv_speed import added_peak_megabytes, captured, require_close
+from timing import race
 from torch import nn
 from torch.utils._pytree import tree_map
 
@@ -65,13 +65,6 @@ def step(model: nn.Module, arguments: list[Any], device: torch.device, training:
     return out.detach(), *gradients
 
 
-def captured(work: Work) -> Work:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
-
-
 def gpu_rows(
     device: torch.device | str,
     shrink: int,
@@ -80,7 +73,7 @@ def gpu_rows(
     compiled: Sequence[str] = ("ours", "pad+conv"),
     blocks: int = UNET_BLOCKS,
     batch: int | None = None,
-    rounds: int = 5,
+    rounds: int = 3,
     only: Sequence[str] = (),
 ) -> Iterator[dict[str, Any]]:
     """Times every rival, or `only` some, eager; and those in `compiled` under torch.compile too."""
@@ -88,7 +81,6 @@ def gpu_rows(
     nside, batch = max(NSIDE // shrink, 16), batch or max(BATCHES[name] // shrink, 1)
     # physicsnemo marks its padding for a profiler, which would break its compiled graph.
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
-    torch.backends.cudnn.benchmark = True
     models, arguments = build(name, device, nside, batch, blocks)
     for rival in compiled:
         models[f"compiled {rival}"] = torch.compile(models[rival], fullgraph=True, dynamic=False)
@@ -128,6 +120,7 @@ def main() -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divides nside and the batch")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
     for name in args.models:
         compiled = [rival for rival in args.compile if name == "dlwp" or rival != "their code"]
         for mode in args.modes:

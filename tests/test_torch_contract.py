@@ -9,6 +9,7 @@ import torch
 from checks import DTYPES, assert_matches, ragged
 from torch import distributed, func, nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import oslo_ext
 import oslo_ext.ops.windows
@@ -197,6 +198,15 @@ def test_forward_mode_is_refused(case):
         func.jvp(layer, (x,), (x,))
     with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         layer(forward_ad.make_dual(x, x))
+
+
+def test_modes_tracers_and_lazy_tensors_reach_the_dispatcher():
+    layer, x = oslo_ext.SphereConv2d(2, 3).requires_grad_(False), torch.randn(1, 2, 48)
+    assert "oslo_ext.conv" in make_fx(layer)(x).code
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(x)
+    assert "oslo_ext::conv" in {event.name for event in profile.events()}
+    assert torch.equal(layer(torch._neg_view(x)), layer(-x))
 
 
 def test_opcheck(place):

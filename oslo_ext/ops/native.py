@@ -29,7 +29,7 @@ def _load() -> ModuleType:
 
 
 module = _load()
-_PLAIN = {
+PLAIN_TYPES = {
     type(None),
     bool,
     int,
@@ -96,7 +96,9 @@ def launch(op: str, first: torch.Tensor, *rest: Any) -> None:
         lambda size: to_dlpack(first.new_empty(size, dtype=torch.uint8)),
         to_dlpack(first),
         *[
-            item if type(item) in _PLAIN or not isinstance(item, torch.Tensor) else to_dlpack(item)
+            item
+            if type(item) in PLAIN_TYPES or not isinstance(item, torch.Tensor)
+            else to_dlpack(item)
             for item in rest
         ],
     )

@@ -1,18 +1,43 @@
 """Registers kernels with torch, and calls them through autograd only when that is needed."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import torch
 from torch._functorch.utils import unwrap_dead_wrappers
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from ..geometry.subset import Subset
+from .native import PLAIN_TYPES
 
 FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 _library = torch.library.Library("oslo_ext", "DEF")
+
+# The dispatch keys of ordinary tensors in ordinary code. Our ops fall through all of them.
+_ORDINARY_KEYS = (
+    "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
+)
+_OTHER_KEYS = ~reduce(
+    or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr()
+        for key in _ORDINARY_KEYS.split()
+    ),
+)
+
+
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    """True if a mode, a transform, a tracer, a profiler or a special tensor must see the call."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for arg in args:
+        if type(arg) not in PLAIN_TYPES and isinstance(arg, torch.Tensor):
+            keys |= torch._C._dispatch_keys(arg).raw_repr()
+    return bool(
+        keys & _OTHER_KEYS or torch._C._has_torch_function(args) or profiler._is_profiler_enabled
+    )
 
 
 def define_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -26,8 +51,10 @@ def define_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
     def below_autograd(*args: Any) -> Any:
         if torch.compiler.is_compiling():
             return overload(*args)
+        # The way through the dispatcher and back to Python takes nearly as long as `kernel` does.
+        function = overload if _needs_dispatcher(args) else kernel
         with torch._C._AutoDispatchBelowAutograd():
-            return overload(*args)
+            return function(*args)
 
     return below_autograd
 
