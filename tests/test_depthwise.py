@@ -58,7 +58,7 @@ def test_random_windows_on_random_grids(device, seed):
     check(device, stencil, grid, int(draw.integers(1, 6)), batch=2, multiplier=1 + seed % 2)
 
 
-@pytest.mark.parametrize("size", [3, 7])
+@pytest.mark.parametrize("size", [3, 5, 7])
 def test_faces_of_several_tall_tiles(device, size):
     check(device, Stencil(size, corners="fill"), Grid(26, "xy"), 8, torch.bfloat16, batch=2)
 

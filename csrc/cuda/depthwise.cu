@@ -149,25 +149,42 @@ void add_seams(const DepthwiseArgs& args, bool whole_pieces, const Context& cont
   launch_with(std::integral_constant<int, 1>{}, 0);
 }
 
-// The gradient of a large window has so many sums that a thread can keep only one channel's.
-constexpr int thread_lanes(int size, bool gradient) { return gradient && size > 3 ? 1 : 2; }
+// A thread's channels, and how many blocks of the tallest tile a multiprocessor must have the
+// registers for. These were the fastest on an H100.
+struct Tuning {
+  int lanes, resident_blocks;
+};
 
-// How many blocks of the tallest tile a multiprocessor must have the registers for.
-constexpr int resident_blocks(int size, bool gradient) {
-  if (gradient) return size == 3 ? 5 : 2;
-  return size == 3 ? 5 : size == 5 ? 4 : 3;
+// A short tile has too few threads for its halo and weights, unless each takes one channel.
+constexpr Tuning pass_tuning(int size, int stride, bool is_short) {
+  if (stride == 2 || (is_short && size > 3)) return {1, 3};
+  return {2, size == 3 ? 8 : 4};
 }
 
-// Calls `function(Tiling{})` if there is a tuned kernel for this pass onto `target`.
+// A 7x7 window has so many sums that a thread can keep only one channel's.
+constexpr Tuning gradient_tuning(int size, int stride) {
+  if (size == 3) return {2, stride == 1 ? 6 : 5};
+  return size == 5 && stride == 1 ? Tuning{2, 3} : Tuning{1, 2};
+}
+
+// Calls `function(Tiling{}, resident_blocks)` if there is a tuned kernel for this pass onto
+// `target`.
 template <class T, bool kGradient, class Function>
 bool visit_tiling(const DepthwisePass& pass, const Rows& target, Function&& function) {
   bool tuned = false;
   if constexpr (sizeof(T) < 8) {
     visit_tuned_window(pass, [&](auto size, auto stride) {
-      constexpr int kSize = decltype(size)::value, kLanes = thread_lanes(kSize, kGradient);
-      using Tiles = Tiling<T, kSize, decltype(stride)::value, kLanes, kChunk / kLanes>;
-      tuned = Tiles::shared_bytes(pass) <= kMaxSharedBytes && target.row_stride < 1 << 28;
-      if (tuned) function(Tiles{});
+      const auto with_height = [&](auto is_short) {
+        constexpr int kSize = decltype(size)::value, kStride = decltype(stride)::value;
+        constexpr Tuning kTuning = kGradient
+                                       ? gradient_tuning(kSize, kStride)
+                                       : pass_tuning(kSize, kStride, decltype(is_short)::value);
+        using Tiles = Tiling<T, kSize, kStride, kTuning.lanes, kChunk / kTuning.lanes>;
+        tuned = Tiles::shared_bytes(pass) <= kMaxSharedBytes && target.row_stride < 1 << 28;
+        if (tuned) function(Tiles{}, std::integral_constant<int, kTuning.resident_blocks>{});
+      };
+      pass.height < kDepthwiseMaxHeight ? with_height(std::true_type{})
+                                        : with_height(std::false_type{});
     });
   }
   return tuned;
@@ -181,15 +198,16 @@ void run<Backend::cuda>(const DepthwiseArgs& args, const Context& context) {
   const int chunks = ceil_div(args.x.channels, kChunk);
   const int64_t items = items_of(pass.tiles, args.x);
   // A block that takes several items reads its weights once, but every multiprocessor needs work.
-  const int run = std::clamp<int64_t>(items * chunks / (32 * multiprocessors(context)), 1, 4);
+  const int run = std::clamp<int64_t>(items * chunks / (8 * multiprocessors(context)), 1,
+                                      pass.size > 3 ? 4 : 2);
   const dim3 blocks(chunks, std::min<int64_t>(ceil_div(items, run), kMaxGridHeight));
   visit_floating(args.dtype, [&](auto element) {
     using T = decltype(element);
     const bool whole_pieces = has_whole_pieces<T>(args.x) && has_whole_pieces<T>(args.out);
-    const bool tuned = visit_tiling<T, false>(pass, args.out, [&](auto tiles) {
+    const bool tuned = visit_tiling<T, false>(pass, args.out, [&](auto tiles, auto resident) {
       using Tiles = decltype(tiles);
-      launch(depthwise_tile_kernel<Tiles, resident_blocks(Tiles::kSize, false)>, blocks,
-             Tiles::threads(pass), Tiles::shared_bytes(pass), context, args, whole_pieces);
+      launch(depthwise_tile_kernel<Tiles, decltype(resident)::value>, blocks, Tiles::threads(pass),
+             Tiles::shared_bytes(pass), context, args, whole_pieces);
     });
     if (!tuned) launch(depthwise_plain_kernel<T>, blocks, kThreads, 0, context, args);
     add_seams<T>(args, whole_pieces, context);
@@ -202,7 +220,8 @@ void run<Backend::cuda>(const DepthwiseGradArgs& args, const Context& context) {
   const int channels = args.x.channels, chunks = ceil_div(channels, kChunk);
   const int64_t items = items_of(pass.tiles, args.x);
   // One wave of blocks, each with the same number of items.
-  const int wave = multiprocessors(context) * resident_blocks(pass.size, true) *
+  const int wave = multiprocessors(context) *
+                   gradient_tuning(pass.size, pass.stride).resident_blocks *
                    (kDepthwiseMaxHeight / pass.height);
   const int splits = ceil_div(items, ceil_div(items, std::max(wave / chunks, 1)));
   visit_floating(args.dtype, [&](auto element) {
@@ -211,9 +230,9 @@ void run<Backend::cuda>(const DepthwiseGradArgs& args, const Context& context) {
     auto* const partial =
         static_cast<Wide*>(context.scratch(sizeof(Wide) * splits * (pass.taps() + 1) * channels));
     const dim3 blocks(chunks, splits);
-    const bool tuned = visit_tiling<T, true>(pass, args.grad_out, [&](auto tiles) {
+    const bool tuned = visit_tiling<T, true>(pass, args.grad_out, [&](auto tiles, auto resident) {
       using Tiles = decltype(tiles);
-      launch(depthwise_tile_grad_kernel<Tiles, resident_blocks(Tiles::kSize, true)>, blocks,
+      launch(depthwise_tile_grad_kernel<Tiles, decltype(resident)::value>, blocks,
              Tiles::threads(pass), Tiles::halo_bytes(pass), context, args,
              has_whole_pieces<T>(args.x) && has_whole_pieces<T>(args.grad_out), partial);
     });

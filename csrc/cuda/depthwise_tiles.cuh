@@ -171,7 +171,7 @@ struct Tiling {
     // A warp looks up a group of cells at once: its share of a square tile, if registers allow.
     constexpr int kShare =
         ceil_div(kHaloWidth * kHaloWidth * kPieces, kAcross * kPatchesAcross * kPatchesAcross);
-    constexpr int kRounds = kShare <= 13 ? kShare : 10;
+    constexpr int kRounds = kShare <= 14 ? kShare : 10;
     const int32_t* sources = pass.halo(tile);
     const int cells = pass.halo_cells();
     const int channel = blockIdx.x * kChunk + threadIdx.x % kPieces * kPieceLanes;
@@ -275,9 +275,18 @@ struct Tiling {
   }
 };
 
+// Code for other GPUs than Hopper needs more registers, and would spill them.
+constexpr int resident_here(int blocks_on_hopper) {
+#if __CUDA_ARCH__ == 900
+  return blocks_on_hopper;
+#else
+  return ceil_div(5 * blocks_on_hopper, 8);
+#endif
+}
+
 // Blocks are (chunks, runs). An item is one tile of one sample.
 template <class Tiles, int kResident>
-__global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
+__global__ void __launch_bounds__(Tiles::kMaxThreads, resident_here(kResident))
     depthwise_tile_kernel(const __grid_constant__ DepthwiseArgs args, const bool whole_pieces) {
   using T = typename Tiles::T;
   constexpr int kLanes = Tiles::kLanes, kChunk = Tiles::kChunk;
