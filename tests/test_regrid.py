@@ -53,6 +53,7 @@ def assert_regrids(function, matrices, x, device, tolerance, layout=torch.clone,
     holes = expected.isnan()
     assert actual.dtype == x.dtype and torch.equal(actual.isnan().cpu(), holes)
     assert_matches(actual.nan_to_num(), expected.nan_to_num(), tolerance)
+    assert torch.equal(function(ours.detach()).nan_to_num(), actual.nan_to_num())
     grad = torch.randn(actual.shape).to(x.dtype).masked_fill(holes, torch.nan)
     (gradient,) = torch.autograd.grad(actual, ours, layout(grad.to(device)))
     assert_matches(gradient, torch.autograd.grad(expected, exact, grad.double())[0], tolerance)
@@ -129,7 +130,7 @@ def test_entries_of_very_different_lengths(device, method, layout, holes):
 def test_planes_and_rows_agree_on_a_grid_of_many_blocks(device, holes):
     lat, lon = np.linspace(90, -90, 61), np.arange(120) * 3
     there, back = LatLonToSphere(lat, lon, Grid(16)), SphereToLatLon(Grid(16), lat, lon)
-    x, grad = with_holes(torch.randn(2, 3, 61, 120), holes), torch.randn(2, 3, 61, 120)
+    x, grad = with_holes(torch.randn(2, 20, 61, 120), holes), torch.randn(2, 20, 61, 120)
     results = []
     for layout in torch.clone, pixel_major:
         leaf = layout(x.to(device)).requires_grad_()

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import healpy
@@ -8,7 +9,7 @@ from checks import assert_matches
 
 from oslo_ext import View, reference, reorder
 from oslo_ext.functional import equirectangular_to_healpix, healpix_to_equirectangular
-from oslo_ext.ops import equirectangular, point_tables
+from oslo_ext.ops import equirectangular, point_tables, tables
 from oslo_ext.ops.resample import photo_to_sphere, sphere_to_photo
 
 WHOLE = View()
@@ -98,6 +99,14 @@ def test_gradcheck():
     ]:
         x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
         assert torch.autograd.gradcheck(function, x) and torch.autograd.gradgradcheck(function, x)
+
+
+def test_tables_can_be_built_in_another_thread_as_for_a_gpu(monkeypatch):
+    built, pool = tables.built, ThreadPoolExecutor(2)
+    monkeypatch.setattr(tables, "built", lambda *args: pool.submit(built, *args).result(20))
+    assert_matches(
+        healpix_to_equirectangular(torch.ones(1, 12 * 11**2), 9, 7, "xy"), torch.ones(1, 9, 7), 1e-5
+    )
 
 
 def test_a_result_may_be_changed_in_place():

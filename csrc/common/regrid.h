@@ -60,11 +60,10 @@ struct RegridArgs {
   Dtype dtype;
   Strided out, x, guide;
   void* rescaled;  // laid out as x is
-  int32_t* flag;   // null: `sum` and `spread` are plain sums
+  int32_t* flag;   // null: `mean` tells no one, and `sum` and `spread` are plain sums
   int batch, channels, out_pixels, x_pixels;
   TapTable table;
   float least_weight;  // a result with no more than this outside holes is itself a hole
-  std::array<int, 2> tuning;
 };
 
 inline Dtype accumulator_of(Dtype dtype) {
@@ -91,7 +90,7 @@ inline RegridArgs regrid_args(Tensor out, Tensor x, int pass_number, std::option
                               Tensor sources, Tensor weights, std::optional<Tensor> targets,
                               std::array<int, 5> counts, std::optional<Tensor> flag,
                               std::optional<Tensor> guide, std::optional<Tensor> rescaled,
-                              float least_weight, std::array<int, 2> tuning) {
+                              float least_weight) {
   const auto [tables, entries, first_target, long_entries, medium_entries] = counts;
   const auto pass = RegridPass(pass_number);
   const bool spreads = pass == RegridPass::spread;
@@ -112,7 +111,7 @@ inline RegridArgs regrid_args(Tensor out, Tensor x, int pass_number, std::option
   require(weights.has_shape({taps}) && weights.is_contiguous() &&
               weights.dtype == accumulator_of(x.dtype),
           "the weights do not fit the table");
-  require(flag ? flag->has_shape({1}) : pass == RegridPass::sum || spreads, "the flag is missing");
+  require(flag ? flag->has_shape({1}) : pass != RegridPass::rescale, "the flag is missing");
   if (flag && (pass == RegridPass::rescale || pass == RegridPass::sum)) {
     require(guide && guide->dtype == out.dtype &&
                 guide->has_shape({out.shape[0], out.shape[1], out.shape[2]}),
@@ -141,8 +140,7 @@ inline RegridArgs regrid_args(Tensor out, Tensor x, int pass_number, std::option
           {int32_list(starts), source_list, weights.data, int32_list(targets), entries, int(taps),
            int(taps / all_entries), first_target, tables > 1 ? entries : 0, long_entries,
            medium_entries},
-          least_weight,
-          tuning};
+          least_weight};
 }
 
 // Sums that leave holes out. A Value is a number, or a vector of them.

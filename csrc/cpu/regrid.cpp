@@ -310,7 +310,9 @@ void gather(RegridArgs args, const Context& context, bool holed, int threads) {
                            slides ? copy.covering(args, alone, sample, run) : in_place, holed);
     }
   }
-  if (args.pass == RegridPass::mean) *args.flag = met_hole || (table.first_target && *args.flag);
+  if (args.pass == RegridPass::mean && args.flag) {
+    *args.flag = met_hole || (table.first_target && *args.flag);
+  }
 }
 
 // Each thread owns a part of the result and reads the whole table, so that the order of every sum

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kBatchedTaps = 4;  // whose loads start together
+constexpr int kMostPieces = 16;  // across a tile
 constexpr int kLongTeam = 32, kMediumTeam = 8;
 
 struct Tiling {
@@ -123,7 +124,7 @@ struct Regridder {
         met_hole |= values.lane[i] != values.lane[i];
       }
     }
-    if (met_hole && !*args.flag) *args.flag = 1;
+    if (met_hole && args.flag && !*args.flag) *args.flag = 1;
     Values result;
     OSLO_UNROLL
     for (int i = 0; i < kLanes; ++i) {
@@ -305,7 +306,7 @@ bool is_packed(const Strided& signal, int channels) {
 }
 
 template <class T>
-Tiling tiling_of(const RegridArgs& args) {
+Tiling tiling_of(const RegridArgs& args, int multiprocessors) {
   const TapTable& table = args.table;
   const int pieces = ceil_div(args.channels, int(16 / sizeof(T)));
   Tiling tiling{};
@@ -314,14 +315,14 @@ Tiling tiling_of(const RegridArgs& args) {
   tiling.writes_packed = is_packed<T>(args.out, args.channels);
   tiling.staged = pieces > 1 && tiling.reads_planes != tiling.writes_planes;
   tiling.staged |= !tiling.writes_planes && !tiling.writes_packed;
-  const int most_bits = args.tuning[0] >= 0 ? args.tuning[0] : 4;
-  while (tiling.pieces() < pieces && tiling.piece_bits < most_bits) ++tiling.piece_bits;
-  // A thread that makes several pieces reads its first taps once for all of them.
-  const int repeat_bits = args.tuning[1] >= 0              ? args.tuning[1]
-                          : table.width > 2 * kBatchedTaps ? 0
-                          : tiling.reads_planes            ? 2
-                                                           : 1;
-  tiling.thread_bits = std::max(tiling.piece_bits - repeat_bits, 0);
+  while (tiling.pieces() < std::min(pieces, kMostPieces)) ++tiling.piece_bits;
+  // A thread that makes several pieces reads its taps once for all of them. These counts were the
+  // fastest on an H100, as long as two threads share a pixel's row and there are threads enough.
+  int repeat_bits = tiling.writes_planes ? 3 : tiling.reads_planes ? 2 : 1;
+  if (table.width > 2 * kBatchedTaps) repeat_bits = 0;
+  const int64_t all_pieces = int64_t{args.batch} * table.entries * pieces;
+  while (repeat_bits && all_pieces >> repeat_bits < 4096 * multiprocessors) --repeat_bits;
+  tiling.thread_bits = std::max(tiling.piece_bits - repeat_bits, std::min(tiling.piece_bits, 1));
   tiling.chunks = ceil_div(pieces, tiling.pieces());
   // Pixel-major taps are read whole by one thread each, so only the longest entries need teams.
   tiling.medium_entries = tiling.reads_planes || pieces == 1 ? table.medium_entries : 0;
@@ -353,7 +354,7 @@ void run<Backend::cuda>(const RegridArgs& args, const Context& context) {
   require(args.pass != RegridPass::spread, "a GPU needs the transposed table");
   require(args.batch <= kMostBlocks || !args.table.entries_per_sample, "the batch is too large");
   require(args.x.pixel_stride < 1 << 28, "a signal's pixels are too far apart");
-  if (args.pass == RegridPass::mean && args.table.first_target == 0) {
+  if (args.pass == RegridPass::mean && args.flag && args.table.first_target == 0) {
     launch(lower_flag_kernel, dim3(1), dim3(1), 0, context, args.flag);
   }
   visit_floating(args.dtype, [&](auto element) {
@@ -362,7 +363,7 @@ void run<Backend::cuda>(const RegridArgs& args, const Context& context) {
       return launch(rescale_kernel<T>, dim3(8 * multiprocessors(context)), dim3(kThreads), 0,
                     context, args);
     }
-    const Tiling tiling = tiling_of<T>(args);
+    const Tiling tiling = tiling_of<T>(args, multiprocessors(context));
     require(tiling.chunks <= kMostBlocks, "there are too many channels");
     const bool packed =
         is_packed<T>(args.x, args.channels) && reinterpret_cast<uintptr_t>(args.rescaled) % 16 == 0;

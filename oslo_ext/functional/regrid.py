@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..geometry.grid import Grid
 from ..ops.point_tables import MAX_NSIDE, WIDTHS
-from ..ops.registry import run
-from ..ops.regrid import Regrid
+from ..ops.regrid import regrid
 from .signals import grid_of, require_floating, require_tensor
 
 
@@ -29,10 +28,12 @@ def folded(x: Tensor, spatial: int = 1) -> Tensor:
     require_floating(x)
     if x.dim() < spatial:
         raise ValueError(f"shape {tuple(x.shape)} has too few dimensions for a signal")
+    if x.dim() == spatial + 2:
+        return x.flatten(2)
     leading, pixels = x.shape[:-spatial], math.prod(x.shape[-spatial:])
     if len(leading) < 2:
         return x.reshape(1, math.prod(leading), pixels)
-    return x if x.dim() == 3 else x.reshape(leading[0], math.prod(leading[1:]), pixels)
+    return x.reshape(leading[0], math.prod(leading[1:]), pixels)
 
 
 def _constant(name: str, given: ArrayLike | Tensor) -> Tensor:
@@ -67,7 +68,7 @@ def sphere_sample(
     )
     points = torch.stack(torch.broadcast_tensors(*angles))
     shape, count = points.shape[1:], math.prod(points.shape[1:])
-    out, _ = run(Regrid, signal, points.reshape(2, count), grid.key, method, count, True)
+    out = regrid(signal, points.reshape(2, count), grid.key, method, count, True)
     return out.view(x.shape[:-1] + shape)
 
 
@@ -88,5 +89,5 @@ def sphere_rotate(
             f"rotation must be (3, 3), or ({len(signal)}, 3, 3) with one for each sample, "
             f"not {tuple(rotation.shape)}"
         )
-    out, _ = run(Regrid, signal, rotation.reshape(-1, 3, 3), grid.key, method, grid.npix, False)
+    out = regrid(signal, rotation.reshape(-1, 3, 3), grid.key, method, grid.npix, False)
     return out if x.dim() == 3 else out.view(x.shape)

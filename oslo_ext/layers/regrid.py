@@ -8,8 +8,7 @@ from ..functional.signals import grid_of
 from ..geometry.grid import Grid
 from ..geometry.latlon import LatLon
 from ..ops.latlon_tables import METHODS, Regridding
-from ..ops.registry import run
-from ..ops.regrid import Regrid
+from ..ops.regrid import regrid
 
 
 class _Regridder(nn.Module):
@@ -25,7 +24,7 @@ class _Regridder(nn.Module):
 
     def _regrid(self, signal: Tensor, pixels: int, planes: bool) -> Tensor:
         regridding = self._regridding
-        return run(Regrid, signal, None, regridding.key, regridding.method, pixels, planes)[0]
+        return regrid(signal, None, regridding.key, regridding.method, pixels, planes)
 
     def extra_repr(self) -> str:
         return f"{self.shape[0]}x{self.shape[1]}, grid={self.grid}, method={self.method!r}"

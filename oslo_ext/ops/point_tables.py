@@ -1,6 +1,7 @@
 """Tables that read the sphere at any points. Each is made for one use, a band at a time."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -38,6 +39,14 @@ def directions(grid: Grid, device: torch.device, dtype: torch.dtype) -> Tensor:
     return _kept(("directions", grid.key, dtype), device, make)
 
 
+@cache  # not in `tables`, whose lock is held while a GPU's cached tables are made from these
+def _colatitudes(nside: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def build() -> tuple[Tensor, list[Tensor]]:
+        return rings.colatitude(nside, torch.arange(4 * nside + 1)).to(device, dtype), []
+
+    return tables.built(build, device)[0]
+
+
 def sphere_table(
     nside: int,
     order: str,
@@ -48,11 +57,7 @@ def sphere_table(
 ) -> Table:
     """For the whole sphere. `points` is (2, P) longitudes and latitudes in float64; or it is
     (3, P) directions, which each of (S, 3, 3) `rotations` turns back, both in `dtype`."""
-    colatitudes = _kept(
-        ("colatitudes", nside, points.dtype),
-        points.device,
-        lambda: rings.colatitude(nside, torch.arange(4 * nside + 1)).to(points.dtype),
-    )
+    colatitudes = _colatitudes(nside, points.device, points.dtype)
     count = 1 if rotations is None else rotations.shape[0]
     taps = count * points.shape[1] * WIDTHS[method]
     sources, weights = (

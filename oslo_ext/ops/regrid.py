@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..geometry.grid import Grid
 from . import native, taps
@@ -68,19 +69,25 @@ def _outputs(
     return _empty(x, pixels, planes), x.new_empty(1, dtype=torch.int32)
 
 
-def _kernel(
-    x: Tensor, points: Tensor | None, where: str, method: str, pixels: int, planes: bool
-) -> tuple[Tensor, Tensor]:
+def _fill(
+    out: Tensor, flag: Tensor | None, x: Tensor, points: Tensor | None, where: str, method: str
+) -> Tensor:
     if points is not None and points.dim() == 3 and points.is_cpu:
         _require_rotations(points)
-    out, flag = _outputs(x, points, where, method, pixels, planes)
     if not out.numel():
-        return out, flag.zero_()
-    if 64 * pixels > x.shape[2] and (points is not None or x.stride(2) != 1):
+        return out
+    if (points is not None or x.stride(2) != 1) and 64 * out.shape[2] > x.shape[2]:
         x = readable(x)  # once for all bands; a few points are not worth the copy
     for table in _tables(x, points, where, method):
         table.launch(Pass.MEAN, out, x, flag, least_weight=_least_weight(method))
-    return out, flag
+    return out
+
+
+def _kernel(
+    x: Tensor, points: Tensor | None, where: str, method: str, pixels: int, planes: bool
+) -> tuple[Tensor, Tensor]:
+    out, flag = _outputs(x, points, where, method, pixels, planes)
+    return _fill(out, flag, x, points, where, method), flag if out.numel() else flag.zero_()
 
 
 def _require_rotations(matrices: Tensor) -> None:
@@ -231,3 +238,30 @@ class RegridAdjoint(Op):
 
 attach_derivative("regrid", Regrid)
 attach_derivative("regrid_adjoint", RegridAdjoint)
+
+
+def _is_unwatched(x: Tensor, points: Tensor | None) -> bool:
+    """True if these are ordinary data, and nothing of torch's is recording or transforming ops."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or (points is not None and type(points) is not Tensor)
+        or x.is_meta
+        or (x.requires_grad and torch.is_grad_enabled())
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or x.is_neg()
+    )
+
+
+def regrid(
+    x: Tensor, points: Tensor | None, where: str, method: str, pixels: int, planes: bool
+) -> Tensor:
+    """`Regrid`'s result. The dispatcher and the flag cost more than a weather model's kernel does
+    on a GPU, so data that needs no gradient goes without them."""
+    if _is_unwatched(x, points):
+        return _fill(_empty(x, pixels, planes), None, x, points, where, method)
+    return run(Regrid, x, points, where, method, pixels, planes)[0]

@@ -11,7 +11,6 @@ from . import native
 
 MAX_TAPS = 2**31 - 2048
 LONG_ENTRY, MEDIUM_ENTRY = 128, 16  # taps above which a GPU gives an entry 32 threads, or 8
-TUNING = [-1, -1]
 
 
 class Pass(IntEnum):
@@ -42,7 +41,7 @@ class Table(NamedTuple):
         *,
         least_weight: float = 0.0,
     ) -> None:
-        extras = flag, guide, rescaled, least_weight, TUNING
+        extras = flag, guide, rescaled, least_weight
         native.launch("regrid", out, x, int(step), *self[:4], self[4:], *extras)
 
     def to(self, device: torch.device) -> "Table":
