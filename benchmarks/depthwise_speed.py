@@ -74,9 +74,9 @@ def with_backward(
 
 
 def rows(
-    layer: Layer, batch: int, device: torch.device, dtype: str, rounds: int = 5
+    layer: Layer, batch: int, device: torch.device, dtype: str, rounds: int, compiled: bool
 ) -> Iterator[dict[str, Any]]:
-    """On a GPU the rival is compiled too. "copy" clones the input."""
+    """With `compiled`, the rival also runs under torch.compile. "copy" clones the input."""
     like = {"device": device, "dtype": getattr(torch, dtype)}
     grid = Grid(layer.nside)
     way = PadConv(grid, device, width=layer.size // 2)
@@ -86,7 +86,7 @@ def rows(
     grad, theirs = torch.randn_like(out), partial(padded, layer, way)
     faces = way.load(x.detach()).requires_grad_(), weight, way.load(grad)
     ways = {"ours": (partial(ours, layer), x, weight, grad), "pad+torch": (theirs, *faces)}
-    if device.type == "cuda" and layer.kind == "depthwise":
+    if compiled:
         torch.compiler.reset()  # each shape compiles anew, of which dynamo allows only a few
         ways["compiled pad+torch"] = torch.compile(theirs, dynamic=False), *faces
 
@@ -99,13 +99,17 @@ def rows(
             require_close(str(layer), one, other, TOLERANCES[dtype])
     forward["copy"] = x.detach().clone
     for name, works in ("forward", forward), ("with backward", both):
-        yield {"case": f"{layer}, batch {batch}, {name}", "ms": race(works, device, rounds)}
+        yield {
+            "case": f"{layer}, batch {batch}, {name}",
+            "ms": race(works, device, rounds, burst_ms=4),
+        }
 
 
 def gpu_rows(device: torch.device, shrink: int) -> Iterator[dict[str, Any]]:
     for layer in DEPTHWISE + POOLING:
         small = layer._replace(nside=max(layer.nside // shrink, 4))
-        yield from rows(small, max(layer.gpu_batch // shrink, 1), torch.device(device), "bfloat16")
+        batch, compiled = max(layer.gpu_batch // shrink, 1), layer in DEPTHWISE[:3]
+        yield from rows(small, batch, torch.device(device), "bfloat16", 3, compiled)
 
 
 def main() -> None:
@@ -114,12 +118,15 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=TOLERANCES)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--compile", action="store_true", help="also time the rival compiled")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     print(f"{args.dtype} on {args.device}, {torch.get_num_threads()} threads; ms, and times ours")
     for layer in DEPTHWISE + POOLING:
-        for row in rows(layer, args.batch, torch.device(args.device), args.dtype, args.rounds):
+        for row in rows(
+            layer, args.batch, torch.device(args.device), args.dtype, args.rounds, args.compile
+        ):
             own = row["ms"].pop("ours")
             others = (f"{name} {ms:7.2f} {ms / own:5.2f}x" for name, ms in row["ms"].items())
             print(f"{row['case']:64}ours {own:7.2f}", *others, sep="   ")
