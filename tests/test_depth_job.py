@@ -37,7 +37,7 @@ def test_noise_falls_sixfold(sigma):
 
 def test_every_shipped_network_works():
     clean = scene()
-    for model in (SRCNN.pretrained(), PCNN.pretrained(bilateral=False)):
+    for model in (SRCNN.pretrained(), PCNN.pretrained(bilateral=False), PCNN.for_sensors()):
         assert rms(denoise_depth(with_noise(clean, 20), 20, model=model) - clean) < 20 / 5
 
 
@@ -51,7 +51,8 @@ def test_the_callers_model_stays_on_its_device():
 
 def test_a_model_of_another_type_runs_as_float32_and_keeps_its_type():
     noisy, model = with_noise(scene(30, 40), 20), PCNN.pretrained().double()
-    np.testing.assert_array_equal(denoise_depth(noisy, 20, model=model), denoise_depth(noisy, 20))
+    expected = denoise_depth(noisy, 20, model=PCNN.pretrained())
+    np.testing.assert_array_equal(denoise_depth(noisy, 20, model=model), expected)
     assert model.first.head.weight.dtype == torch.float64
     with pytest.raises(TypeError, match="a PCNN or an SRCNN, not str"):
         denoise_depth(noisy, model="pcnn.safetensors")
@@ -198,11 +199,16 @@ def test_relief_that_is_alone_at_its_distance_is_not_noise(distance):
     patch = (abs(x - 160.5) < 24) & (abs(y - 120.5) < 24)
     clean = np.where(patch, distance + 10 * np.sin(0.8 * x) * np.sin(0.8 * y), 2500)
     assert estimate_depth_noise(with_noise(clean, 1)).sigmas == pytest.approx((1, 1), rel=0.05)
+    around = np.s_[90:150, 130:190]
+    out = denoise_depth(with_noise(clean[around], 1), 1)
+    assert rms((out - clean[around])[patch[around]]) < 0.9
 
 
-def test_wide_terraces_count_as_half_their_height():
-    x = np.indices((60, 320))[1]
-    noise = estimate_depth_noise(np.rint(33000 / np.rint(20 + x / 16)))
+def test_wide_terraces_count_as_half_their_height_and_are_smoothed():
+    disparity = 20 + np.indices((40, 320))[1] / 16
+    clean, terraces = 33000 / disparity, np.rint(33000 / np.rint(disparity))
+    assert rms(denoise_depth(terraces) - clean) < rms(terraces - clean) / 3
+    noise = estimate_depth_noise(terraces)
     depths = np.array([900, 1500])
     np.testing.assert_allclose(noise.at(depths), depths**2 / 33000 / 2, rtol=0.1)
 
@@ -234,6 +240,16 @@ def test_a_batch_of_tensors_is_each_frame_alone(dtype):
     assert np.array_equal(given.cpu().numpy(), batch.numpy())
     for ours, frame in zip(out.cpu().numpy()[:, 0], batch.numpy()[:, 0], strict=True):
         np.testing.assert_array_equal(ours, denoise_depth(frame, valid=valid, fill_holes=True))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
+def test_a_stream_on_a_gpu_matches_the_cpu_once_it_is_replayed():
+    for shape in [(120, 160)] * 5 + [(100, 131)] * 4 + [(90, 90), (120, 160)] * 2:
+        white = np.random.default_rng(torch.randint(1000, ()).item()).standard_normal(shape)
+        noisy = scene(*shape) + cv2.GaussianBlur(100 * white, None, 2)
+        with torch.inference_mode(bool(white[0, 0] > 0)):
+            ours = denoise_depth(noisy, device="cuda")
+        assert rms(ours - denoise_depth(noisy, device="cpu")) < 0.2
 
 
 def test_one_estimate_serves_a_stream():

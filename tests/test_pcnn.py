@@ -122,6 +122,15 @@ def test_tiles_give_the_whole_images_result(model, shape, monkeypatch):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("height", [5, 70])
+def test_float16_is_close_to_float32(device, height):
+    model, noisy = PCNN.pretrained().to(device), torch.randn(1, 1, height, 21, device=device)
+    with torch.autocast(device.type, torch.float16):
+        narrow = model.denoise(noisy)
+    torch.testing.assert_close(narrow, model.denoise(noisy), rtol=0, atol=5e-3)
+
+
+@torch.no_grad()
 def test_an_empty_batch_stays_empty():
     assert SRCNN(4)(torch.randn(0, 1, 8, 7)).shape == (0, 1, 8, 7)
 

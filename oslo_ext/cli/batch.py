@@ -33,7 +33,7 @@ class Item(Protocol):
 
 
 Opener = Callable[[Task, argparse.Namespace], Item]
-Loader = Callable[[Any], Any]  # the model for a device
+Loader = Callable[[Any], Any]  # the model for a device, or None for the job's own choice
 
 
 @dataclass
@@ -161,11 +161,12 @@ def _process(
                 item = reading.result()
             if item is None:
                 continue
-            if model is None:  # only now, so that a bad file is refused before torch is imported
+            if device is None:  # only now, so that a bad file is refused before torch is imported
                 from ..jobs.devices import pick_device
 
                 device = pick_device(args.device)
-                model = load_model(device).to(device)
+                if (model := load_model(device)) is not None:
+                    model = model.to(device)
             with tally.isolated(task):
                 start = time.perf_counter()
                 outcomes = item.denoise(model, device)

@@ -79,6 +79,6 @@ def run(args: argparse.Namespace) -> int:
     def load_model(device: Any) -> Any:
         from ..models.pcnn import PCNN
 
-        return PCNN.load(args.weights) if args.weights else PCNN.pretrained()
+        return PCNN.load(args.weights) if args.weights else None
 
     return run_batch(args, SUFFIXES, _DepthMap, load_model)

@@ -39,7 +39,8 @@ def _networks(files: list[Path] | None) -> dict[str, Any]:
 
     if files is None:
         shipped, twin = PCNN.pretrained(), PCNN.pretrained(bilateral=False)
-        return {"SRCNN": shipped.first, "PCNN": twin, "PCNN with bilateral": shipped}
+        papers = {"SRCNN": shipped.first, "PCNN": twin, "PCNN with bilateral": shipped}
+        return {**papers, "PCNN for sensors": PCNN.for_sensors(), "the default": None}
     models = {str(path): PCNN.load(path) for path in files}
     return {f"SRCNN of {files[0]}": models[str(files[0])].first, **models}
 

@@ -1,6 +1,8 @@
 """Denoises depth maps."""
 
 import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -15,14 +17,19 @@ from .depth_frames import DepthFrames
 from .depth_holes import small_hole_sources
 from .depth_noise import SCALES, DepthNoise, measure_noise
 from .depth_outliers import find_outliers
-from .devices import placed_on, shipped_on
+from .depth_replay import replayed
+from .devices import placed_on
 from .outcome import Outcome, Report, tell
 
 Depth = TypeVar("Depth", np.ndarray, Tensor)
+Network = Callable[[Tensor], Tensor]
 
 # Times the noise. Beyond it lie only markers of "no data", which float32 may not hold.
 _LARGEST = 1e30
 _WORTH_A_PASS = 0.1  # of the noise, left at a coarser scale
+# The paper's network is the better one under white noise so heavy that all depths lie within this
+# many sigmas of their median. On the training maps it does best when told a little less than sigma.
+_HEAVY_RANGE, _HEAVY_SIGMA = 50, 0.96
 
 
 def denoise_depth(
@@ -50,7 +57,8 @@ def denoise_depth(
         strength: multiplies the noise: more is smoother, and 0 smooths nothing.
         remove_outliers: turns flying pixels and speckles into holes: 0, or NaN among floats.
         fill_holes: fills holes up to 16 pixels wide from their nearest valid pixels.
-        model: by default the shipped PCNN. Yours is left as it is, and copied if it is elsewhere.
+        model: by default the shipped PCNN that suits the noise. Yours is left as it is, and
+            copied if it is elsewhere.
         device: where the work is done: by default a tensor's own, or else a GPU if there is one.
         report: is called with each frame's `Outcome`: the noise used, or why nothing was smoothed.
     """
@@ -60,14 +68,14 @@ def denoise_depth(
         check_sigma(sigma)
         sigma = DepthNoise(sigmas=(float(sigma), float(sigma)))
     frames = DepthFrames(depth, valid, device)
-    model = _model_on(frames.values.device, model)
+    network = None if model is None else _callers_network(frames.values.device, model)
     for index, frame in enumerate(frames.values if frames.values.numel() else ()):
         noise = measure_noise(frame[None]) if sigma is None else sigma
         if remove_outliers:
             frames.make_holes(index, _outliers(frame, noise))
         noise, unchanged = noise.scaled(strength), None
         if noise.sigmas[0]:
-            change, failed = _change(frame, noise, model)
+            change, failed = _change(frame, noise, network)
             frames.move(index, change)
             if failed:
                 raise ValueError("the network's result is not finite: its weights are broken")
@@ -95,12 +103,23 @@ def estimate_depth_noise(
     return measure_noise(DepthFrames(depth, valid, device).values)
 
 
-def _model_on(device: torch.device, model: DepthDenoiser | None) -> DepthDenoiser:
-    if model is None:
-        return shipped_on(device, PCNN)
+def _callers_network(device: torch.device, model: DepthDenoiser) -> Network:
+    """It is not replayed as the shipped ones are, since it may change between calls."""
     if not isinstance(model, DepthDenoiser):
         raise TypeError(f"model must be a PCNN or an SRCNN, not {type(model).__name__}")
-    return placed_on(device, model)
+    return partial(_run, placed_on(device, model))
+
+
+@cache
+def _shipped_network(device: torch.device, for_sensors: bool) -> Network:
+    with torch.inference_mode(False):  # it outlives the caller's mode
+        model = PCNN.for_sensors() if for_sensors else PCNN.pretrained()
+        return partial(replayed, partial(_run, model.to(device)))
+
+
+def _run(model: DepthDenoiser, noisy: Tensor) -> Tensor:
+    with torch.autocast(noisy.device.type, torch.float16, noisy.is_cuda, cache_enabled=False):
+        return model.denoise(noisy)
 
 
 def _in_noise_units(frame: Tensor, noise: DepthNoise) -> tuple[Tensor, Tensor | float]:
@@ -119,21 +138,25 @@ def _outliers(frame: Tensor, noise: DepthNoise) -> np.ndarray:
 
 
 @torch.no_grad()
-def _change(frame: Tensor, noise: DepthNoise, model: DepthDenoiser) -> tuple[Tensor, Tensor]:
+def _change(frame: Tensor, noise: DepthNoise, network: Network | None) -> tuple[Tensor, Tensor]:
     """What to add to the frame, and whether the networks failed at any valid pixel.
 
     They reach about 25 pixels, and a sensor's waves are wider. So they run on the whole frame, and
     then on every third and every ninth pixel of the result.
     """
     noisy, sigma = _in_noise_units(frame, noise)
-    with torch.autocast(noisy.device.type, torch.float16, enabled=noisy.is_cuda):
-        smooth = model.denoise(noisy[None, None])
-        for scale, left in zip(SCALES[1:], noise.wide, strict=True):
-            if left > _WORTH_A_PASS and min(noisy.shape) > scale:
-                coarse = smooth[..., scale // 2 :: scale, scale // 2 :: scale] / left
-                change = ((model.denoise(coarse) - coarse) * left).nan_to_num()
-                change = functional.pad(change, (0, 1, 0, 1), "replicate")
-                change = functional.interpolate(change, scale_factor=scale, mode="bicubic")
-                smooth = smooth + change[..., : len(noisy), : noisy.shape[1]]
+    if network is None:
+        heavy = not any(noise.wide) and bool(noisy.nan_to_num().abs().amax() < _HEAVY_RANGE)
+        network = _shipped_network(noisy.device, for_sensors=not heavy)
+        if heavy:
+            noisy, sigma = noisy / _HEAVY_SIGMA, sigma * _HEAVY_SIGMA
+    smooth = network(noisy[None, None])
+    for scale, left in zip(SCALES[1:], noise.wide, strict=True):
+        if left > _WORTH_A_PASS and min(noisy.shape) > scale:
+            coarse = smooth[..., scale // 2 :: scale, scale // 2 :: scale] / left
+            change = ((network(coarse) - coarse) * left).nan_to_num()
+            change = functional.pad(change, (0, 1, 0, 1), "replicate")
+            change = functional.interpolate(change, scale_factor=scale, mode="bicubic")
+            smooth = smooth + change[..., : len(noisy), : noisy.shape[1]]
     change = smooth[0, 0] - noisy
     return change.double() * sigma, (change.isfinite() == noisy.isnan()).any()

@@ -15,10 +15,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .depth_replay import replayed
+
 SCALES = (1, 3, 9)  # pixels from one point to the next
 _TILES, _SIDE, _SPAN = 768, 11, 3  # a sum spans three points, since a sensor's noise is correlated
 _ENOUGH = 8  # sums to give a tile a roughness, and tiles to give a map one
 _QUIET = 0.25  # the share of tiles that is trusted to have no edges or relief
+_EVEN, _UNEVEN = (
+    1.6,
+    2.1,
+)  # how much rougher than those white noise, and a sensor's, may make a tile
 # Candidates for the square root of the far noise over the near noise.
 _GROWTHS = np.geomspace(1, 20, 40, dtype=np.float32)[:, None]
 
@@ -68,21 +74,25 @@ class _Tiles(NamedTuple):
     finest_mean: np.ndarray  # the same from mean sizes, which an edge raises far less than squares
     step: np.ndarray  # the mean size of the steps between pixels that differ
     moving: np.ndarray  # the share of pixels that differ from the next, on the busier axis
-    climb: np.ndarray  # the most steps one way, less those back, on a middle line at any scale
+    climb: (
+        np.ndarray
+    )  # the most steps one way, less those back, on the first row or column at any scale
 
 
 def measure_noise(frames: Tensor) -> DepthNoise:
     """From float64 (frames, height, width), with NaN for holes."""
     if not frames.numel():
         return DepthNoise()
-    each = torch.cat([_tile_statistics(frame) for frame in frames], 1).cpu().numpy()
+    indices = _points(*frames.shape[1:], frames.device)
+    each = torch.cat([replayed(_tile_statistics, one, indices) for one in frames], 1).cpu().numpy()
     depth, roughness, rest = np.split(each, [len(SCALES), 2 * len(SCALES)])
     tiles = _Tiles(depth, roughness, *rest)
     with np.errstate(all="ignore"):  # at markers near the largest float
         if np.isfinite(roughness[0]).sum() < _ENOUGH:
             return _from_scattered_points(frames.cpu().numpy())
         rough, terraced = _from_roughness(tiles), _from_terraces(tiles)
-    return max(rough, terraced, key=lambda noise: sum(map(math.sqrt, noise.sigmas)))
+    # Noise that is near the terraces' height has broken them up, and then it is the better guide.
+    return terraced if sum(terraced.sigmas) > 1.6 * sum(rough.sigmas) else rough
 
 
 @lru_cache(8)
@@ -100,11 +110,9 @@ def _points(height: int, width: int, device: torch.device) -> Tensor:
     return (rows * (width + 1) + columns).flatten(1, 2).to(device)
 
 
-def _tile_statistics(frame: Tensor) -> Tensor:
+def _tile_statistics(frame: Tensor, indices: Tensor) -> Tensor:
     """The fields of `_Tiles`, stacked."""
-    points = functional.pad(frame, (0, 1, 0, 1), value=math.nan).take(
-        _points(*frame.shape, frame.device)
-    )
+    points = functional.pad(frame, (0, 1, 0, 1), value=math.nan).flatten()[indices]
 
     def spread(sums: Tensor, gain: float) -> Tensor:
         squares = (sums - sums.nanmean(-1, keepdim=True)).square()  # their mean is the curvature
@@ -116,7 +124,7 @@ def _tile_statistics(frame: Tensor) -> Tensor:
     steps = torch.stack([points[0], points[0].mT], 1).diff()  # (tiles, axes, lines, steps)
     sizes, twists = steps.abs().flatten(2), steps[:, 0].diff(dim=1).flatten(1)
     moved = (sizes > 0).sum(2)
-    middle_lines = torch.stack([points[:, :, _SIDE // 2], points[..., _SIDE // 2]])
+    first_lines = torch.stack([points[:, :, 0], points[..., 0]])
     return torch.stack(
         [
             *points.nanmean((2, 3)),
@@ -125,7 +133,7 @@ def _tile_statistics(frame: Tensor) -> Tensor:
             twists.abs().nanmean(1) * math.sqrt(math.pi / 8),
             sizes.nansum((1, 2)) / moved.sum(1),
             (moved / (sizes == sizes).sum(2)).amax(1).double(),
-            middle_lines.diff().nan_to_num().sign().sum(3).abs().amax((0, 1)),
+            first_lines.diff().nan_to_num().sign().sum(3).abs().amax((0, 1)),
         ]
     )
 
@@ -146,7 +154,7 @@ def _from_roughness(tiles: _Tiles) -> DepthNoise:
     if not growth > 1.15:
         return white
     seen = roughness[1] > 0
-    noise = _fit_law(depth[1, seen], roughness[1, seen]) if seen.any() else white
+    noise = _fit_law(depth[1, seen], roughness[1, seen], _UNEVEN) if seen.any() else white
     fine = _typical(roughness[0] / noise.at(depth[0]))
     if min(growth, 1 / fine) > 7.5:  # a smooth surface is nine times rougher at each scale
         return white
@@ -203,7 +211,7 @@ def _noisy(depth: np.ndarray, roughness: np.ndarray) -> np.ndarray:
     return noisy & (2 * noisy.sum() > measured.sum())
 
 
-def _fit_law(depth: np.ndarray, size: np.ndarray) -> DepthNoise:
+def _fit_law(depth: np.ndarray, size: np.ndarray, limit: float = _EVEN) -> DepthNoise:
     """A regression that follows the quiet tiles, and is then scaled to the typical ones.
 
     Noise never falls with distance, and growth has a price, so the relief of an object that is
@@ -216,7 +224,7 @@ def _fit_law(depth: np.ndarray, size: np.ndarray) -> DepthNoise:
     errors = (errors - np.partition(errors, rank)[:, rank, None]).clip(max=0.5)
     losses = (_QUIET * errors - errors.clip(max=0)).mean(1) + 0.01 * np.log(_GROWTHS[:, 0])
     shape = DepthNoise((near, far), (1.0, float(_GROWTHS[losses.argmin(), 0]) ** 2))
-    return shape.scaled(_typical(size / shape.at(depth)))
+    return shape.scaled(_typical(size / shape.at(depth), limit))
 
 
 def _lowest(values: np.ndarray, share: float) -> float:
@@ -226,7 +234,7 @@ def _lowest(values: np.ndarray, share: float) -> float:
     return float(np.partition(values, rank)[rank]) if len(values) else math.nan
 
 
-def _typical(roughness: np.ndarray) -> float:
-    """The RMS of the tiles that are not far rougher than the quiet ones, or NaN."""
-    kept = roughness[roughness <= 1.6 * _lowest(roughness, _QUIET)]
+def _typical(roughness: np.ndarray, limit: float = _EVEN) -> float:
+    """The RMS of the tiles that are at most `limit` times as rough as the quiet ones, or NaN."""
+    kept = roughness[roughness <= limit * _lowest(roughness, _QUIET)]
     return math.sqrt(np.square(kept).mean()) if kept.any() else math.nan

@@ -32,8 +32,13 @@ class PCNN(DepthDenoiser):
 
     @classmethod
     def pretrained(cls, bilateral: bool = True) -> Self:
-        """The shipped 5 + 5 network, or its twin that was trained without the filter."""
+        """The paper's 5 + 5 network, or its twin that was trained without the filter."""
         return cls.load(SHIPPED / f"pcnn{'' if bilateral else '_without_bilateral'}.safetensors")
+
+    @classmethod
+    def for_sensors(cls) -> Self:
+        """The shipped network after further training, on simulated depth sensors."""
+        return cls.load(SHIPPED / "pcnn_for_sensors.safetensors")
 
     def denoise(self, noisy: Tensor) -> Tensor:
         return self.refine(self.first.denoise(noisy), noisy)

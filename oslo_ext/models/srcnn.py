@@ -25,6 +25,7 @@ from ..functional.bilateral import bilateral_filter
 from ..functional.conv import sphere_conv2d
 from ..functional.signals import autocast_dtype
 from ..geometry.plane import plane
+from ..ops.kernel_choice import choose_conv_kernel
 from ..ops.layout import empty_signal
 from ..ops.recycling import recycled_signals
 from ..ops.windows import FEATURES, PLANES, WINDOW, windows
@@ -131,18 +132,26 @@ class SRCNN(DepthDenoiser):
         return reduce(torch.add, (columns[:, x, :, x : x + width] for x in range(5)))
 
     def _layers_on_own_kernels(self, estimate: Tensor, residual: Tensor) -> Tensor:
-        """`_layers` on the sphere's kernels, which on a CPU are twice as fast as torch's."""
+        """`_layers` on the sphere's kernels."""
         height, width = (size - WINDOW + 1 for size in estimate.shape[1:])
         head, grid = self._head_weight()[..., None, None], _plane(height, width)
-        features = empty_signal(head.new_empty(len(estimate)), len(head), grid.npix)
-        rows = _ROWS_IN_CACHE * torch.get_num_threads()
-        for top in range(0, height, rows):
+        dtype = autocast_dtype(head) or head.dtype
+        rows = height if head.is_cuda else _ROWS_IN_CACHE * torch.get_num_threads()
+
+        def first_layer(top: int) -> Tensor:
             part = slice(top, top + rows + WINDOW - 1)
-            seen = windows(estimate[:, part], residual[:, part], head.dtype)
+            seen = windows(estimate[:, part], residual[:, part], dtype)
             strip = _plane(*seen.shape[1:3])
-            features[..., top * width : (top + rows) * width] = sphere_conv2d(
-                seen.flatten(1, 2).mT, head, self.head.bias, grid=strip, relu=True
+            return sphere_conv2d(seen.flatten(1, 2).mT, head, self.head.bias, grid=strip, relu=True)
+
+        if rows >= height:
+            features = first_layer(0)
+        else:
+            features = empty_signal(
+                head.new_empty(len(estimate), dtype=dtype), len(head), grid.npix
             )
+            for top in range(0, height, rows):
+                features[..., top * width : (top + rows) * width] = first_layer(top)
         for layer in self.body:
             weight, bias = layer.parameters()
             features = sphere_conv2d(features, weight, bias, grid=grid, relu=True)
@@ -151,7 +160,7 @@ class SRCNN(DepthDenoiser):
     @recycled_signals()
     def _in_tiles(self, estimate: Tensor, residual: Tensor) -> Tensor:
         """`_layers` in bounded memory."""
-        layers = self._layers if estimate.is_cuda else self._layers_on_own_kernels
+        layers = self._layers_on_own_kernels if _own_kernels_win(estimate) else self._layers
         margin, padding = sum(size // 2 for size in self.kernel_sizes[1:]), WINDOW - 1
         out = estimate.new_empty(len(estimate), *(size - padding for size in estimate.shape[1:]))
         side = _TILE_SIDE[estimate.device.type]
@@ -161,6 +170,14 @@ class SRCNN(DepthDenoiser):
             tile = layers(estimate[seen], residual[seen])
             out[:, ys, xs][:, own_ys, own_xs] = tile[:, own_ys, own_xs]
         return out
+
+
+def _own_kernels_win(estimate: Tensor) -> bool:
+    """They are known to be faster than torch's on a CPU, and in 16 bits on Hopper."""
+    dtype = autocast_dtype(estimate)
+    if not estimate.is_cuda or dtype is None:
+        return not estimate.is_cuda
+    return choose_conv_kernel(estimate.device, dtype).kernel.startswith("hopper")
 
 
 def _spans(length: int, side: int, margin: int) -> Iterator[tuple[slice, slice]]:
