@@ -1,4 +1,4 @@
-"""Trains the paper's four pairings, with and without the bilateral step, and the shipped weights.
+"""Trains the paper's four pairings, with and without the bilateral step, and the paper's weights.
 
     python benchmarks/depth_pairings.py TRAINING_MAPS -o FOLDER --seconds 150
 

@@ -35,6 +35,8 @@ def gpu_rows(device: torch.device | str, shrink: int = 1) -> Iterator[dict[str, 
             ),
             "opencv": partial(cv2.bilateralFilter, frame.astype(np.float32), 17, 60, 4),
         }
+        for work in list(rivals.values())[:2] * 3:  # past the capture of its graphs
+            work()
         yield {"case": f"denoise_depth, {width}x{height}", "ms": race(rivals, device, burst_ms=50)}
 
 
@@ -48,7 +50,7 @@ def main() -> None:
 
     width, height = map(int, args.size.split("x"))
     frame = noisy_depth(height, width)
-    model = PCNN.pretrained().to(args.device)
+    model = PCNN.for_sensors().to(args.device)
     noisy = torch.randn(1, 1, height, width, device=args.device)
     estimate = noisy / 4
 
@@ -60,7 +62,7 @@ def main() -> None:
     plain = plain.to(memory_format=torch.channels_last)
     image = torch.randn(1, 128, 128, 128, device=args.device).permute(0, 3, 1, 2)
     rivals = {
-        "job": partial(denoise_depth, frame, model=model, device=args.device),
+        "job": partial(denoise_depth, frame, device=args.device),
         "networks": networks,
         "plain": partial(plain, image),
     }
