@@ -22,6 +22,7 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 DEFAULT_ARCHITECTURES = "7.5;8.0+PTX;9.0"
+MAY_SPILL = "conv_mma.cu"  # a few words, which tests/test_cuda_binary.py bounds
 # Narrowest first: the linker keeps the first copy of an inline function, and any CPU must run it.
 INSTRUCTION_SETS = {"portable": ""}
 if platform.machine() == "x86_64":
@@ -93,17 +94,18 @@ def compile_commands(nvcc: str | None) -> tuple[dict[str, tuple[Path, str]], str
         hopper = 90 in architectures
         cuda = f"{shlex.quote(nvcc)} {shared} -Xcompiler={host.replace(' ', ',')}"
         cuda += f" --expt-relaxed-constexpr -DOSLO_WITH_HOPPER={int(hopper)}"
-        cuda += " -Werror=all-warnings -Xptxas=-warn-spills,-Werror" * strict
+        cuda += " -Werror=all-warnings -Xptxas=-Werror" * strict
         targets = " ".join(
             f"-gencode=arch=compute_{number},code={kind}_{number}"
             for number, ptx in architectures.items()
             for kind in ["sm", "compute"][: 1 + ptx]
         )
         for source in sorted(CSRC.glob("cuda/*.cu")):
+            command = cuda + " -Xptxas=-warn-spills" * (strict and source.name != MAY_SPILL)
             if not source.stem.endswith("_hopper"):
-                objects[f"{source.stem}.cuda.o"] = (source, f"{cuda} {targets}")
+                objects[f"{source.stem}.cuda.o"] = (source, f"{command} {targets}")
             elif hopper:
-                command = f"{cuda} -gencode=arch=compute_90a,code=sm_90a"
+                command += " -gencode=arch=compute_90a,code=sm_90a"
                 objects[f"{source.stem}.cuda.o"] = (source, command)
         names = ",".join(f"sm_{n}" + "+PTX" * ptx for n, ptx in architectures.items())
         bindings += " " + shlex.quote(f'-DOSLO_CUDA_ARCHITECTURES="{names}"')

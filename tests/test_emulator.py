@@ -20,7 +20,7 @@ pytestmark = [
 # The file to edit, the edit, the source that uses the file, and the kernel to test.
 MUTANTS = {
     "a barrier removed": (
-        *("conv_mma.cu", "__syncthreads();  // this tap has landed", "//"),
+        *("conv_mma.cu", "__syncthreads();  // this slice has landed", "//"),
         *("conv_mma.cu", "mma"),
     ),
     "a wait for copies removed": (
@@ -28,7 +28,7 @@ MUTANTS = {
         *("weight_grad_mma.cu", "mma"),
     ),
     "a fragment index shifted": (
-        *("conv_mma.cu", "2 * step + lane / 16)", "2 * step + (lane + 1) % 32 / 16)"),
+        *("conv_mma.cu", "column_of(lane / 4)", "column_of((lane + 1) % 32 / 4)"),
         *("conv_mma.cu", "mma"),
     ),
     "a wait for a stage removed": (

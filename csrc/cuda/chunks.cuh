@@ -18,9 +18,6 @@ OSLO_HD uint32_t piece_address(uint32_t tile, int cell, int piece) {
 
 OSLO_HD constexpr int halo_cells(int tile_rows) { return (tile_rows + 2) * kHaloWidth; }
 
-// How far the cell that a window place reads lies from the pixel's first.
-OSLO_HD int window_offset(int place) { return place / 3 * kHaloWidth + place % 3; }
-
 // One chunk of one sample in global memory.
 struct Chunk {
   const char* first_row;
@@ -113,15 +110,21 @@ struct Gather {
     for (int i = 0; i < kGroups; ++i) rows[i] = lane_row(table, kCells, warp + i * kWarps);
   }
 
+  // The first `kPieces` pieces of each row's chunk.
+  template <int kPieces>
+  __device__ __forceinline__ void copy_pieces(uint32_t tile, const Chunk& chunk, int warp) const {
+    Gather left = *this;  // shifts, since registers cannot be indexed and unrolling spills
+#pragma unroll 1
+    for (int group = warp; 32 * group < kCells; group += kWarps) {
+      gather_group<kPieces>(tile, group, left.rows[0], chunk);
+      OSLO_UNROLL
+      for (int i = 1; i < kGroups; ++i) left.rows[i - 1] = left.rows[i];
+    }
+  }
+
   __device__ __forceinline__ void copy(uint32_t tile, const Chunk& chunk, int warp) const {
     visit_steps(chunk.steps, [&](auto steps) {
-      Gather left = *this;  // shifts, since registers cannot be indexed and unrolling spills
-#pragma unroll 1
-      for (int group = warp; 32 * group < kCells; group += kWarps) {
-        gather_group<2 * decltype(steps)::value>(tile, group, left.rows[0], chunk);
-        OSLO_UNROLL
-        for (int i = 1; i < kGroups; ++i) left.rows[i - 1] = left.rows[i];
-      }
+      this->template copy_pieces<2 * decltype(steps)::value>(tile, chunk, warp);
     });
   }
 };

@@ -75,11 +75,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
       }
     }
   }
+  int rows[4];
   OSLO_UNROLL
-  for (int y = 0; y < 4; ++y) {
-    const int row = item.outputs(pass)[(top + y) * kTileWidth + column];
-    finish_outputs<T>(step, aligned, item.sample, row, item.out_block * kOuts + 8 * group, sums[y]);
-  }
+  for (int y = 0; y < 4; ++y) rows[y] = item.outputs(pass)[(top + y) * kTileWidth + column];
+  finish_outputs<T>(step, aligned, item.sample, rows, item.out_block * kOuts + 8 * group, sums);
 }
 
 // A block sums 64 by 16 channels over strips of 8 rows, and a thread 4 by 1 for all nine places.

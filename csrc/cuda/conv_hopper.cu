@@ -20,27 +20,18 @@ namespace {
 constexpr int kThreads = 3 * kWarpgroup, kHaloWarps = 3, kChunkSteps = kChunkPieces / 2;
 constexpr int kTurnBarrier = 1, kStoreBarrier = 3;  // each is followed by the second warpgroup's
 
-// The taps between one target plane and one source plane. There is at least one.
-struct TapList {
-  int count;
-  struct Entry {
-    int tap, first_piece;
-  };
-  Entry entries[kWindow + 1];  // the last is read ahead, and never used
-};
-
 struct Params {
   ConvStep step;
   PackedWeight packed;
-  int steps;  // of two pieces, in each chunk
+  int last_steps;  // of two pieces, in the last chunk
   WorkItems items;
   Divisor halo_stages, weight_stages;
   bool resident;  // weight block i stays in stage i
   int taps_of_target[4];
-  TapList lists[kMaxPlanePairs];
+  TapLists lists;  // none is empty
 
   __device__ __forceinline__ const TapList& list(const WorkItem& item, int plane) const {
-    return lists[item.target_plane * step.pass.source_planes + plane];
+    return lists.of_pair[item.target_plane * step.pass.source_planes + plane];
   }
 };
 
@@ -74,9 +65,8 @@ __device__ __forceinline__ void load_halos(const Params& params, uint32_t halos,
       next = HaloGather(last ? following.halo(pass, 0) : item.halo(pass, plane + 1), warp);
       for (int chunk = 0; chunk < params.packed.chunks; ++chunk, ring.advance()) {
         ring.wait_until_empty();
-        Chunk source = Chunk::of<T>(params.step.x, params.step.mean_rows, item.sample,
-                                    chunk * (kChunkBytes / sizeof(T)));
-        source.steps = params.steps;
+        const Chunk source = Chunk::of<T>(params.step.x, params.step.mean_rows, item.sample,
+                                          chunk * (kChunkBytes / sizeof(T)));
         gather.copy(halos + ring.stage * SharedMap<kRows>::kHaloBytes, source, warp);
         ptx::arrive_after_copies(ring.full());
       }
@@ -114,9 +104,10 @@ __device__ __forceinline__ void load_weights(const Params& params, uint32_t weig
   }
 }
 
-// Runs all of an item's products, `kSteps` for each tap of each chunk, and lets the other warpgroup
-// start before the last tap. No loop here can be skipped: if one could, ptxas would serialise them.
-template <class T, int kRows, int kSteps, bool kResident>
+// Runs all of an item's products, up to four for each tap of each chunk, and lets the other
+// warpgroup start before the last tap. No loop here can be skipped: if one could, ptxas would
+// serialise them.
+template <class T, int kRows, bool kResident>
 __device__ __forceinline__ void multiply(float (&sums)[4 * kRows], const Params& params,
                                          const WorkItem& item, const SharedMap<kRows>& map,
                                          Ring& halos, Ring& weights, int next_turn) {
@@ -133,31 +124,34 @@ __device__ __forceinline__ void multiply(float (&sums)[4 * kRows], const Params&
         (kResident ? params.packed.index(item.out_block, chunk, 0) * kBlockPieces : 0);
     halos.wait_until_full();
     ptx::fence_async_proxy();  // cp.async wrote the halo, and wgmma reads it
-    int n = 0;
-    TapList::Entry next = list.entries[0];
+    visit_steps(
+        chunk + 1 < params.packed.chunks ? kChunkSteps : params.last_steps, [&](auto steps) {
+          int n = 0;
+          TapList::Entry next = list.entries[0];
 #pragma unroll 1
-    do {
-      const uint64_t a = blocks + (kResident ? next.tap : weights.stage) * kBlockPieces;
-      const uint64_t b = halo + next.first_piece;
-      next = list.entries[++n];
-      if (!kResident) weights.wait_until_full();
-      if (started + 1 == taps && next_turn) ptx::arrive_named(next_turn, 2 * kWarpgroup);
-      ptx::begin_products();
-      OSLO_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        ptx::wgmma<T, false>(sums, a + 2 * step, b + 2 * step, step > 0 || started > 0);
-      }
-      ptx::commit_products();
-      ++started;
-      if (!kResident) {
-        ptx::wait_for_products<1>();
-        release(held_halo);
-        release(held_weights);
-        held_halo = 0;
-        held_weights = weights.empty();
-        weights.advance();
-      }
-    } while (n < list.count);
+          do {
+            const uint64_t a = blocks + (kResident ? next.tap : weights.stage) * kBlockPieces;
+            const uint64_t b = halo + next.first_piece;
+            next = list.entries[++n];
+            if (!kResident) weights.wait_until_full();
+            if (started + 1 == taps && next_turn) ptx::arrive_named(next_turn, 2 * kWarpgroup);
+            ptx::begin_products();
+            OSLO_UNROLL
+            for (int step = 0; step < decltype(steps)::value; ++step) {
+              ptx::wgmma<T, false>(sums, a + 2 * step, b + 2 * step, step > 0 || started > 0);
+            }
+            ptx::commit_products();
+            ++started;
+            if (!kResident) {
+              ptx::wait_for_products<1>();
+              release(held_halo);
+              release(held_weights);
+              held_halo = 0;
+              held_weights = weights.empty();
+              weights.advance();
+            }
+          } while (n < list.count);
+        });
     if (kResident) {
       ptx::wait_for_products<1>();
       release(held_halo);
@@ -197,12 +191,9 @@ __device__ __forceinline__ void compute(const Params& params, const SharedMap<kR
     }
     float sums[4 * kRows];
     if (params.resident) {
-      visit_steps(params.steps, [&](auto steps) {
-        multiply<T, kRows, decltype(steps)::value, true>(sums, params, item, map, halos, weights,
-                                                         next_turn);
-      });
+      multiply<T, kRows, true>(sums, params, item, map, halos, weights, next_turn);
     } else {
-      multiply<T, kRows, kChunkSteps, false>(sums, params, item, map, halos, weights, next_turn);
+      multiply<T, kRows, false>(sums, params, item, map, halos, weights, next_turn);
     }
     if (step.bias) bias.add_to(sums);
     store(sums, map.staging + group * kStagingBytes, kStoreBarrier + group);
@@ -241,8 +232,8 @@ void launch_hopper(Params params, HopperShape shape, const Context& context) {
   params.halo_stages = Divisor(shape.halo_stages ? shape.halo_stages : 3 * kTileHeight / kRows);
   params.weight_stages = Divisor(shape.weight_stages ? shape.weight_stages : kWindow);
   params.resident = params.packed.blocks() <= int(params.weight_stages.value);
-  params.steps = params.resident ? Chunk::of<T>(params.step.x, params.step.mean_rows, 0, 0).steps
-                                 : kChunkSteps;
+  const int last_chunk = (params.packed.chunks - 1) * (kChunkBytes / sizeof(T));
+  params.last_steps = Chunk::of<T>(params.step.x, {}, 0, last_chunk).steps;
   const SharedMap<kRows> map(0, params);
   require(std::min(params.halo_stages.value, params.weight_stages.value) >= 2 &&
               std::max(params.halo_stages.value, params.weight_stages.value) <= 32 &&
@@ -266,18 +257,17 @@ void conv_hopper(Dtype dtype, const ConvStep& step, const PackedWeight& packed, 
   Params params{};
   params.step = step;
   params.packed = packed;
+  params.lists = TapLists(pass);
   for (int pair = 0; pair < pass.target_planes * pass.source_planes; ++pair) {
-    TapList& list = params.lists[pair];
-    for (int place = 0; place < kWindow; ++place) {
-      if (pass.taps[pair][place] < 0) continue;
-      list.entries[list.count++] = {pass.taps[pair][place], window_offset(place) * kChunkPieces};
-    }
+    const TapList& list = params.lists.of_pair[pair];
     require(list.count > 0, "the Hopper kernel needs a tap between each pair of planes");
     params.taps_of_target[pair / pass.source_planes] += list.count;
   }
   if (shape.tile_rows == 0) {
     const int items = WorkItems(step, packed.out_blocks, kTileHeight).count;
-    shape.tile_rows = 2 * items <= multiprocessors(context) ? 16 : 32;
+    // A stride's four planes have few taps each, so their gathers want the deeper ring of half
+    // tiles.
+    shape.tile_rows = 2 * items <= multiprocessors(context) || pass.source_planes == 4 ? 16 : 32;
   }
   visit_tensor_core(dtype, [&](auto element) {
     using T = decltype(element);

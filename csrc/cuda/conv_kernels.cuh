@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/conv.h"
-#include "cuda/runtime.cuh"
+#include "cuda/ptx.cuh"
 
 namespace oslo {
 
@@ -10,10 +10,14 @@ namespace oslo {
 constexpr int kPieceBytes = 16, kChunkPieces = 8, kChunkBytes = kPieceBytes * kChunkPieces;
 constexpr int kBlockOutputs = 64, kWeightBlockBytes = kBlockOutputs * kChunkBytes;
 
-// The weight in the signal's dtype, in blocks that are copied to shared memory as they are:
-// one swizzled chunk of input channels for each of 64 output channels.
+// The weight in the signal's dtype, in blocks of one chunk of input channels by 64 output channels.
+// A block is either a swizzled cell for each output, to be copied to shared memory as it is, or
+// mma.sync's fragments in the order of fragments.cuh.
+enum class WeightOrder { cells, fragments };
+
 struct PackedWeight {
   char* data;
+  WeightOrder order;
   int out_blocks, chunks, taps;
 
   OSLO_HD int blocks() const { return out_blocks * chunks * taps; }
@@ -21,6 +25,30 @@ struct PackedWeight {
     return (out_block * chunks + chunk) * taps + tap;
   }
   OSLO_HD char* block(int index) const { return data + int64_t{index} * kWeightBlockBytes; }
+};
+
+// The taps between one target plane and one source plane.
+struct TapList {
+  int count;
+  struct Entry {
+    int tap, first_piece;  // the piece is counted from the first cell of a pixel's window
+  };
+  Entry entries[kWindow + 1];  // the last may be read ahead, and is never used
+};
+
+// One for each pair of planes, in the order of `Pass::taps`.
+struct TapLists {
+  TapList of_pair[kMaxPlanePairs] = {};
+
+  TapLists() = default;
+  explicit TapLists(const Pass& pass) {
+    for (int n = 0; n < pass.target_planes * pass.source_planes * kWindow; ++n) {
+      const int place = n % kWindow, tap = pass.taps[n / kWindow][place];
+      TapList& list = of_pair[n / kWindow];
+      if (tap < 0) continue;
+      list.entries[list.count++] = {tap, (place / 3 * kHaloWidth + place % 3) * kChunkPieces};
+    }
+  }
 };
 
 // The Hopper kernel's pipeline. Zeros leave the choice to it.
@@ -60,13 +88,14 @@ struct GradLaunch {
   PartialSums sums;
 };
 
-// Splits the tiles so that about `blocks_per_sm` blocks of `outs` by `ins` channels fill each
-// multiprocessor. Each block leaves `shares` partial sums.
+// Splits the tiles among blocks of `outs` by `ins` channels, of which a multiprocessor runs
+// `blocks_per_sm` at once. Each block leaves `shares` partial sums.
 GradLaunch plan_weight_grad(const WeightGradArgs& args, int outs, int ins, int blocks_per_sm,
                             int shares, const Context& context);
 
 void conv_general(Dtype, const ConvStep&, const Context&);
 void conv_mma(Dtype, const ConvStep&, const PackedWeight&, const Context&);
+void conv_listed(Dtype, const ConvStep&, const PackedWeight&, const Context&);
 void conv_hopper(Dtype, const ConvStep&, const PackedWeight&, HopperShape, const Context&);
 PartialSums weight_grad_general(const WeightGradArgs&, const Context&);
 PartialSums weight_grad_mma(const WeightGradArgs&, const Context&);
@@ -150,32 +179,72 @@ bool has_aligned_outputs(const ConvStep& step) {
   return step.out.is_aligned<T>(8) && step.residual.is_aligned<T>(8);
 }
 
-// Adds the bias and residual to eight adjacent channels of one pixel, and stores those that exist.
 template <class T>
-__device__ __forceinline__ void finish_outputs(const ConvStep& step, bool aligned, int sample,
-                                               int row, int channel,
-                                               const Accumulator<T> (&sums)[8]) {
+__device__ __forceinline__ Pack<T, 8> narrow_eight(const Accumulator<T> (&values)[8]) {
+  Pack<T, 8> narrowed;
+#if OSLO_HAS_MMA
+  if constexpr (sizeof(T) == 2) {
+    const auto pair = [&](int i) { return ptx::narrow_pair<T>(values[i], values[i + 1]); };
+    narrowed = bit_cast<Pack<T, 8>>(uint4{pair(0), pair(2), pair(4), pair(6)});
+  } else
+#endif
+  {
+    OSLO_UNROLL
+    for (int i = 0; i < 8; ++i) narrowed.lane[i] = narrow<T>(values[i]);
+  }
+  return narrowed;
+}
+
+// Adds the residual and the bias to eight adjacent channels of some pixels, and stores those that
+// exist: as one piece or two if kAligned, else element by element.
+template <class T, bool kAligned, int kPixels>
+__device__ __forceinline__ void finish_outputs(const ConvStep& step, int sample,
+                                               const int (&rows)[kPixels], int channel,
+                                               Accumulator<T> (&sums)[kPixels][8]) {
   const int count = step.out.channels - channel;
-  if (row < 0 || count <= 0) return;
-  Pack<T, 8> values{};
+  if (count <= 0) return;
+  const auto for_each_sum = [&](auto&& visit) {
+    OSLO_UNROLL
+    for (int n = 0; n < 8 * kPixels; ++n) visit(sums[n / 8][n % 8], n / 8, n % 8);
+  };
   if (step.residual.data) {
-    const T* residual = step.residual.row<T>(sample, row) + channel;
-    if (aligned) values = *reinterpret_cast<const Pack<T, 8>*>(residual);
+    Pack<T, 8> residuals[kPixels] = {};
+    const T* first = step.residual.row<T>(sample, 0) + channel;
+    for_each_sum([&](auto&, int pixel, int i) {
+      if (rows[pixel] < 0) return;
+      const T* residual = first + rows[pixel] * step.residual.row_stride;
+      if (kAligned && i == 0) residuals[pixel] = *reinterpret_cast<const Pack<T, 8>*>(residual);
+      if (!kAligned && i < count) residuals[pixel].lane[i] = residual[i];
+    });
+    for_each_sum([&](auto& sum, int pixel, int i) { sum += widen(residuals[pixel].lane[i]); });
+  }
+  if (step.bias) {
+    Accumulator<T> bias[8];
+    OSLO_UNROLL
+    for (int i = 0; i < 8; ++i)
+      bias[i] = load_parameter<T>(step.bias, step.weight.dtype, channel + min(i, count - 1));
+    for_each_sum([&](auto& sum, int, int i) { sum += bias[i]; });
+  }
+  if (step.relu) for_each_sum([](auto& sum, int, int) { sum = relu(sum); });
+  T* first = step.out.row<T>(sample, 0) + channel;
+  OSLO_UNROLL
+  for (int pixel = 0; pixel < kPixels; ++pixel) {
+    const Pack<T, 8> values = narrow_eight<T>(sums[pixel]);
+    T* out = first + rows[pixel] * step.out.row_stride;
+    if (kAligned && rows[pixel] >= 0) *reinterpret_cast<Pack<T, 8>*>(out) = values;
     OSLO_UNROLL
     for (int i = 0; i < 8; ++i) {
-      if (!aligned && i < count) values.lane[i] = residual[i];
+      if (!kAligned && rows[pixel] >= 0 && i < count) out[i] = values.lane[i];
     }
   }
-  T* out = step.out.row<T>(sample, row) + channel;
-  OSLO_UNROLL
-  for (int i = 0; i < 8; ++i) {
-    Accumulator<T> value = sums[i] + widen(values.lane[i]);
-    if (step.bias && i < count)
-      value += load_parameter<T>(step.bias, step.weight.dtype, channel + i);
-    values.lane[i] = narrow<T>(step.relu ? relu(value) : value);
-    if (!aligned && i < count) out[i] = values.lane[i];
-  }
-  if (aligned) *reinterpret_cast<Pack<T, 8>*>(out) = values;
+}
+
+template <class T, int kPixels>
+__device__ __forceinline__ void finish_outputs(const ConvStep& step, bool aligned, int sample,
+                                               const int (&rows)[kPixels], int channel,
+                                               Accumulator<T> (&sums)[kPixels][8]) {
+  if (aligned) return finish_outputs<T, true>(step, sample, rows, channel, sums);
+  finish_outputs<T, false>(step, sample, rows, channel, sums);
 }
 
 }  // namespace oslo

@@ -27,6 +27,18 @@ __device__ __forceinline__ uint4 load_shared(uint32_t address) {
   return v;
 }
 
+__device__ __forceinline__ uint2 load_shared_pair(uint32_t address) {
+  uint2 v;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+  return v;
+}
+
+__device__ __forceinline__ uint32_t load_shared_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 // One instruction, where the compiler would spend six.
 __device__ __forceinline__ const char* row_address(const char* first, int row, int row_bytes) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
@@ -52,14 +64,7 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
 }
 
-// Four 8x8 matrices of 16-bit elements. Lane 8m + r names row r of matrix m.
-__device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-               : "r"(row_address)
-               : "memory");
-}
-
+// Four 8x8 matrices of 16-bit elements, transposed. Lane 8m + r names row r of matrix m.
 __device__ __forceinline__ void load_matrices_transposed(uint32_t (&m)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
@@ -73,8 +78,13 @@ __device__ __forceinline__ float exp2_flushed(float x) {
   return x;
 }
 
+// To the nearest. The forms differ on ties; the first is one instruction, and the second three.
 __device__ __forceinline__ uint32_t round_to_tf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 

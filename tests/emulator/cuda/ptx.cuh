@@ -52,6 +52,14 @@ inline uint4 load_shared(uint32_t address) {
   return value;
 }
 
+inline uint2 load_shared_pair(uint32_t address) {
+  return *reinterpret_cast<uint2*>(emulator::shared(address, 8));
+}
+
+inline uint32_t load_shared_word(uint32_t address) {
+  return *reinterpret_cast<uint32_t*>(emulator::shared(address, 4));
+}
+
 inline const char* row_address(const char* first, int row, int row_bytes) {
   return first + int64_t{row} * row_bytes;
 }
@@ -72,10 +80,6 @@ template <int kStillPending>
 void wait_for_copies() {
   emulator::finish_oldest_groups(emulator::this_thread().copy_groups, kStillPending,
                                  emulator::land);
-}
-
-inline void load_matrices(uint32_t (&m)[4], uint32_t row_address) {
-  emulator::move_matrices<false, false>(m, row_address);
 }
 
 inline void load_matrices_transposed(uint32_t (&m)[4], uint32_t row_address) {

@@ -16,6 +16,9 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
@@ -53,6 +56,19 @@ T __shfl_sync(unsigned mask, T value, int source) {
     }
   });
   return own.result;
+}
+
+inline bool __any_sync(unsigned mask, bool own) {
+  emulator::expect(mask == ~0u, "only whole warps can vote here");
+  emulator::gather_warp(&own, [](void* const* lanes) {
+    const auto vote = [&](int lane) -> bool& { return *static_cast<bool*>(lanes[lane]); };
+    bool any = false;
+    for (int lane = 0; lane < 32; ++lane) any |= lanes[lane] && vote(lane);
+    for (int lane = 0; lane < 32; ++lane) {
+      if (lanes[lane]) vote(lane) = any;
+    }
+  });
+  return own;
 }
 
 template <class T>
