@@ -83,11 +83,11 @@ def _noisy_photo(
         noisy = clean + sigma * draws.noise(1 if grey else 3, *clean.shape[1:])
         return (noisy * 255).round().clamp(0, 255) / 255 if draws.chance(0.15) else noisy, sigma
     if kind == "clean":
-        return clean, photo_noise(clean.permute(1, 2, 0)) * draws.log_uniform(0.8, 1.25)
+        return clean, photo_noise(clean.permute(1, 2, 0)) * draws.log_uniform(0.4, 1.25)
     noisy = photograph(clean, draws.log_uniform(1.5, 24) / 255, draws)
     if grey:
         noisy = noisy.mean(0, keepdim=True).expand_as(clean)
-    if draws.chance(0.75):
+    if draws.chance(0.55):
         level = photo_noise(noisy.permute(1, 2, 0))
     else:
         level = (noisy - clean).square().mean().sqrt()
