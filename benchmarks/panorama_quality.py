@@ -19,12 +19,13 @@ import numpy as np
 import torch
 from camera_noise import CAMERAS, at_psnr
 
-from oslo_ext import Grid, SphereDRUNet, denoise_panorama
+from oslo_ext import Grid, denoise_panorama
 from oslo_ext.functional import healpix_to_equirectangular
 from oslo_ext.jobs import sphere
 from oslo_ext.jobs.blocks import MARGIN, Block
 from oslo_ext.jobs.panorama import fitted_nside
 from oslo_ext.metrics import ws_psnr
+from oslo_ext.models.planar import load_denoiser
 from oslo_ext.training.panorama_photos import list_photos, read_panorama
 from oslo_ext.training.panorama_scores import SCORE_WIDTH, panorama_score, with_white_noise
 
@@ -178,7 +179,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--weights")
     args = parser.parse_args()
-    model = SphereDRUNet.load(args.weights) if args.weights else None
+    model = load_denoiser(args.weights) if args.weights else None
     photos = [read_panorama(path, SCORE_WIDTH) for path in list_photos(args.photos)]
     if any(photo.shape[:2] != (HEIGHT, SCORE_WIDTH) for photo in photos):
         raise SystemExit(f"the photos must be at least {SCORE_WIDTH} pixels wide")

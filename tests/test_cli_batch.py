@@ -19,7 +19,9 @@ PHOTO = random_pixels((8, 16, 3))
 
 def test_a_folder_goes_on_past_a_bad_file_and_resumes(run, monkeypatch):
     loads, pretrained = [], SphereDRUNet.pretrained
-    monkeypatch.setattr(SphereDRUNet, "pretrained", lambda: loads.append(1) or pretrained())
+    monkeypatch.setattr(
+        SphereDRUNet, "pretrained", lambda name: loads.append(1) or pretrained(name)
+    )
     good = ["a.png", "day 2/a.png", "Åre 雪.PNG"]
     for index, name in enumerate(good):
         save(Path("in", name), PHOTO // (index + 1))

@@ -149,3 +149,8 @@ def test_the_noise_map_follows_the_density_of_pixels():
     colatitude = healpy.pix2ang(nside, np.arange(12 * nside**2))[0]
     expected = 2 * np.sqrt(area * np.sin(colatitude) / healpy.nside2pixarea(nside))
     np.testing.assert_allclose(reorder(levels[:, 0], "xy", "ring"), expected, 1e-5)
+
+
+def test_white_noise_is_measured_under_grey_texture_that_covers_everything():
+    image = noisy(128, 256, 3, sigma=5) + noisy(128, 256, 1, sigma=12, seed=1)
+    assert estimate_sigma(image) == pytest.approx(5, rel=0.05)

@@ -65,7 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--weights",
         metavar="SOURCE",
-        help="a weight file, or `drunet` for the published DRUNet (default: the shipped weights)",
+        help="`compact`, `large`, a weight file, or `drunet` for the published DRUNet "
+        "(default: large on a GPU, else compact)",
     )
 
 
@@ -135,6 +136,6 @@ def run(args: argparse.Namespace) -> int:
             return load_denoiser(args.weights)
         from ..models.drunet import SphereDRUNet
 
-        return SphereDRUNet.pretrained()
+        return SphereDRUNet.default_for(device)
 
     return run_batch(args, SUFFIXES + SKY_MAP_SUFFIXES, open_item, load_model)

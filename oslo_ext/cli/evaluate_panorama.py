@@ -97,13 +97,12 @@ def _print_tables(args: argparse.Namespace) -> None:
     from ..evaluation.protocols import SIGMAS, compare
     from ..evaluation.sizes import DEFAULT_WIDTH
     from ..evaluation.tables import format_tables
-    from ..models.drunet import SphereDRUNet
     from ..models.planar import load_denoiser
     from ..training.panorama_photos import list_photos
 
     photos = list_photos(args.photos)
     crops = CropFiles(args.crops, photos, bool(args.overwrite)) if args.crops else None
-    sphere = load_denoiser(args.weights) if args.weights else SphereDRUNet.pretrained()
+    sphere = load_denoiser(args.weights or "compact")
     planar = load_denoiser(args.planar_weights) if args.planar_weights else sphere
     comparison = compare(
         photos,

@@ -38,7 +38,7 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 @cache
 def shipped_on(device: torch.device, kind: type[Model]) -> Model:
     with torch.inference_mode(False):  # it outlives the caller's mode
-        return kind.pretrained().to(device)
+        return kind.default_for(device).to(device)
 
 
 def placed_on(device: torch.device, model: Model) -> Model:

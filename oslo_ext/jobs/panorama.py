@@ -24,6 +24,7 @@ __all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma", "fitted_ns
 MAX_WIDTH = 32768  # of the whole sphere at the photo's resolution
 _NSIDE_PER_WIDTH = 7 / 32
 _KNEE = 5.5  # times sigma: detail that the sphere cannot hold is put back where it is stronger
+_SHORTEST_BAR = 16  # pixels of one colour in a line, which noise does not make
 _BELT = 83.0  # degrees of latitude within which HEALPix rings keep their full length
 
 
@@ -47,7 +48,7 @@ def denoise_panorama(
             range and are not clipped; those that are not finite stay as they are.
         sigma: the noise's standard deviation, in the image's own units. None measures it.
         strength: below 1, the share of the noise to remove; above 1, a factor on sigma.
-        model: by default the shipped one.
+        model: by default a shipped one: the large one on a GPU, else the compact one.
         device: by default a GPU, if there is one.
         view: what a partial panorama shows. By default the image is the whole sphere.
         oversampling: from 0.85 to 1.3, a factor on the sphere's nside. More keeps a little more
@@ -60,9 +61,11 @@ def denoise_panorama(
         raise ValueError(f"oversampling must be from 0.85 to 1.3, not {oversampling}")
     _check_image(image)
     check_levels(sigma, strength)
+    job = partial(denoise_panorama, sigma=sigma, strength=strength, model=model, device=device)
+    job = partial(job, progress=progress, view=view, oversampling=oversampling, report=report)
+    if image.shape[2:] == (3,) and _equal(image[..., :2], image[..., 1:]):  # grey stays grey
+        return job(image[..., :1], linear=linear).repeat(3, 2)
     if linear:
-        job = partial(denoise_panorama, sigma=sigma, strength=strength, model=model, device=device)
-        job = partial(job, progress=progress, view=view, oversampling=oversampling, report=report)
         return in_compressed_range(image, job, (view or View()).wraps)
     view = _working_view(view or View(), *image.shape[:2])
     device = pick_device(device)
@@ -79,10 +82,15 @@ def denoise_panorama(
             return image.copy()
         width = 360 / min(_pixel_angles(view, *image.shape[:2]))
         nside = fitted_nside(width * oversampling, nside_step(model))
-        result = download(_denoised(photo, level, strength, model, view, nside, progress))
-    tell(report, Outcome(level * unit, "measured" if sigma is None else "given"))
-    result = result.reshape(image.shape)
-    return normalised.restored(result) if normalised else result
+        denoised, is_finite = _denoised(photo, level, strength, model, view, nside, progress)
+        result = download(denoised).reshape(image.shape)
+    if not is_finite:
+        raise ValueError("the network's output is not finite: its weights are unsound")
+    result = normalised.restored(result) if normalised else result
+    _keep_bars(result, image)
+    unchanged = "nothing in it looks like noise" if _equal(result, image) else None
+    tell(report, Outcome(level * unit, "measured" if sigma is None else "given", unchanged))
+    return result
 
 
 def estimate_sigma(image: np.ndarray) -> float:
@@ -104,6 +112,21 @@ def _check_image(image: np.ndarray) -> None:
             f"a panorama is (height, width, 3) or (height, width), not {shape}: put the channels "
             "last, and leave alpha out"
         )
+
+
+def _equal(first: np.ndarray, second: np.ndarray) -> bool:
+    """A few rows tell nearly all images apart."""
+    return all(np.array_equal(first[::step], second[::step], equal_nan=True) for step in (256, 1))
+
+
+def _keep_bars(result: np.ndarray, image: np.ndarray) -> None:
+    """Rows and columns of one colour are padding, which the picture beside them must not tint."""
+    for ours, lines in (result, image), (result.swapaxes(0, 1), image.swapaxes(0, 1)):
+        if lines.shape[1] >= _SHORTEST_BAR:
+            some = lines[:, :: lines.shape[1] // _SHORTEST_BAR] == lines[:, :1]
+            for index in np.flatnonzero(some.reshape(len(lines), -1).all(1)):
+                if (lines[index] == lines[index, 0]).all():
+                    ours[index] = lines[index]
 
 
 def _as_photo(image: np.ndarray, device: torch.device) -> tuple[Tensor, Normalised | None]:
@@ -148,7 +171,8 @@ def _denoised(
     view: View,
     nside: int,
     progress: bool,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """The photo, and whether the network's output was finite, which integers would hide."""
     height, width, channels = photo.shape
     across, down = _pixel_angles(view, height, width)
     noisy = photo_to_sphere(photo, nside, view, 4 if photo.is_cuda and channels == 3 else channels)
@@ -158,7 +182,8 @@ def _denoised(
     wanted = (lambda block: _shows(view, block)) if cropped else None
     clean = denoise_sphere(model, noisy, noise_map, strength, wanted=wanted, progress=progress)
     knee = _KNEE * sigma * strength
-    return sphere_to_photo(clean, torch.empty_like(photo), view, (photo, noisy), knee)
+    result = sphere_to_photo(clean, torch.empty_like(photo), view, (photo, noisy), knee)
+    return result, clean.sum().isfinite()
 
 
 def _shows(view: View, block: Block) -> bool:

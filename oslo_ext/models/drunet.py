@@ -14,7 +14,9 @@ from ..ops.recycling import recycled_signals
 from ..ops.registry import run
 from ..ops.residual import ResidualBlocks
 from .planar_names import spherical_form
-from .stored import StoredModel
+from .stored import SHIPPED, StoredModel
+
+PRETRAINED = {"compact": "sphere_drunet", "large": "sphere_drunet_large"}  # and their files
 
 
 class ResidualBlock(nn.Module):
@@ -118,6 +120,17 @@ class SphereDRUNet(StoredModel):
         )
         self.decoders = nn.ModuleList(map(Stage, widths[:-1], blocks))
         self.tail = SphereConv2d(widths[0], channels, bias=False)
+
+    @classmethod
+    def pretrained(cls, name: str = "compact") -> Self:
+        """A shipped network: "compact", or "large", which does five times the arithmetic."""
+        if name not in PRETRAINED:
+            raise ValueError(f"the shipped networks are {' and '.join(PRETRAINED)}, not {name!r}")
+        return cls.load(SHIPPED / f"{PRETRAINED[name]}.safetensors")
+
+    @classmethod
+    def default_for(cls, device: torch.device) -> Self:
+        return cls.pretrained("large" if device.type == "cuda" else "compact")
 
     @classmethod
     def from_planar(cls, state_dict: Mapping[str, Tensor]) -> Self:

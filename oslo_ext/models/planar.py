@@ -8,18 +8,21 @@ import safetensors
 import safetensors.torch
 import torch
 
-from .drunet import SphereDRUNet
+from .drunet import PRETRAINED, SphereDRUNet
 from .stored import refuse_folder
 
 _PUBLISHED = {"drunet": "drunet_color.pth", "drunet-gray": "drunet_gray.pth"}
 
 
 def load_denoiser(source: str | os.PathLike[str]) -> SphereDRUNet:
-    """The network in a file, or for "drunet" and "drunet-gray" the published one, downloaded once.
+    """The network in a file; a shipped one, "compact" or "large"; or for "drunet" and "drunet-gray"
+    the published one, downloaded once.
 
     A file is one that `SphereDRUNet.save` wrote, or a planar DRUNet's state dict.
     """
     path = Path(source)
+    if str(source) in PRETRAINED and not path.is_file():
+        return SphereDRUNet.pretrained(str(source))
     if str(source) in _PUBLISHED and not path.exists():
         path = _downloaded(_PUBLISHED[str(source)])
     refuse_folder(path)

@@ -75,6 +75,11 @@ class StoredModel(nn.Module):
         return model.eval()
 
     @classmethod
+    def default_for(cls, device: torch.device) -> Self:
+        """The shipped model that a job on `device` takes. It is on the CPU."""
+        return cls.pretrained()
+
+    @classmethod
     def pretrained(cls) -> Self:
         """The trained model that ships in the package."""
         return cls.load(SHIPPED / f"{cls.stored_as}.safetensors")
