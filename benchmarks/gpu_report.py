@@ -4,6 +4,7 @@
     python benchmarks/gpu_report.py --device cpu      # a rehearsal at small sizes
 
 Every check and every section has its own process and time limit, so one fault hides nothing else.
+While the checks run, the sections start and compile; they are then timed one at a time.
 """
 
 import argparse
@@ -14,13 +15,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import gpu_speed
 import torch
+from timing import READY, TAKES_TURNS
 
 from oslo_ext.atomic import atomic_path
 from oslo_ext.ops import native
@@ -34,52 +38,77 @@ GPU_TESTS = [
     for path in sorted(ROOT.glob("tests/test_*.py"))
     if re.search(r"def test_\w+\([^)]*device|cuda\.is_available", path.read_text())
 ]
-SMALL_CONV_CASES = "(dtypes_and and 75) or fused_residual or (strides and nested and 3-2)"
-SMALL_OTHER_CASES = "against_the_reference or test_resample or values_and_gradients or windows_in"
+SHARDS = 4  # processes that share the tests of all but the convolution
+LARGE_CASES = "31_elements"  # which need a third of an H100's memory, and so run alone
+SMALL_CONV_CASES = (
+    "(dtypes_and and 75) or fused_residual or (strides and nested and 3-2) or filled_corners"
+)
+SMALL_OTHER_CASES = [
+    "against_the_reference or matches_the_reference or values_and_gradients or windows_in",
+    "each_tuned_window or overlapping_windows or indices_and or every_layout_and_dtype",
+]
 
 
 def checks(device: str) -> dict[str, list[str]]:
     if device == "cpu":
         return {"tests": [*PYTEST, "tests/test_hierarchy.py", "-k", native.cpu_backend]}
-    other = "(cuda or captured) and not avx and not portable and not " + " and not ".join(
-        f"cuda-{kernel}" for kernel in CUDA_KERNELS
-    )
-    groups = {kernel: (f"cuda-{kernel}", SMALL_CONV_CASES) for kernel in CUDA_KERNELS}
-    groups["other"] = other, SMALL_OTHER_CASES
+    unwanted = ["avx", "portable", LARGE_CASES, *(f"cuda-{kernel}" for kernel in CUDA_KERNELS)]
+    other = " and not ".join(["(cuda or captured or replayed or gpu)", *unwanted])
+    tests = {kernel: (GPU_TESTS, f"cuda-{kernel}") for kernel in CUDA_KERNELS}
+    tests |= {f"other {n + 1}": (GPU_TESTS[n::SHARDS], other) for n in range(SHARDS)}
+    small = {kernel: f"cuda-{kernel} and ({SMALL_CONV_CASES})" for kernel in CUDA_KERNELS}
+    small |= {f"other {n + 1}": f"{other} and ({k})" for n, k in enumerate(SMALL_OTHER_CASES)}
+    commands = {f"tests: {name}": [*PYTEST, *files, "-k", k] for name, (files, k) in tests.items()}
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    commands = {}
-    for name, (selected, small) in groups.items():
-        commands[f"tests: {name}"] = [*PYTEST, *GPU_TESTS, "-k", selected]
-        for tool in "memcheck", "racecheck":
-            commands[f"{tool}: {name}"] = [
-                *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"),  # so that each tensor has true bounds
-                *(sanitizer, f"--tool={tool}", "--error-exitcode=9", "--kernel-name=kns=oslo"),
-                *(*PYTEST, *GPU_TESTS, "-k", f"{selected} and ({small})"),
-            ]
+    for tool, (name, selected) in product(("memcheck", "racecheck"), small.items()):
+        commands[f"{tool}: {name}"] = [
+            *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"),  # so that each tensor has true bounds
+            *(sanitizer, f"--tool={tool}", "--error-exitcode=9", "--kernel-name=kns=oslo"),
+            *(*PYTEST, *GPU_TESTS, "-k", selected),
+        ]
     return commands
 
 
-def run(command: list[str], limit: float) -> dict[str, Any]:
-    start = time.perf_counter()
-    environment = os.environ | {"OMP_NUM_THREADS": "2"} if "pytest" in command else None
-    with subprocess.Popen(
-        command,
-        cwd=ROOT,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            output = process.communicate(timeout=limit)[0]
-            verdict = "passed" if process.returncode == 0 else "FAILED"
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
-            os.killpg(process.pid, signal.SIGKILL)
-            if isinstance(stop, KeyboardInterrupt):
-                raise
-            output, verdict = process.communicate()[0], "TIMED OUT"
-    return {"verdict": verdict, "seconds": round(time.perf_counter() - start), "output": output}
+class Part:
+    """A process that starts at once, and is killed on leaving the block."""
+
+    def __init__(self, command: list[str], threads: int | None = None) -> None:
+        self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        limited = {} if threads is None else {"OMP_NUM_THREADS": str(threads)}
+        self._process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=os.environ | {TAKES_TURNS: "1"} | limited,
+            stdin=subprocess.PIPE,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def __enter__(self) -> "Part":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _printed(self) -> str:
+        return Path(self._output.name).read_text(errors="replace")
+
+    def is_ready(self) -> bool:
+        return self._process.poll() is not None or READY in self._printed()
+
+    def finish(self, limit: float) -> dict[str, Any]:
+        """Gives it its turn, and waits for its end."""
+        start = time.perf_counter()
+        with self:
+            try:
+                self._process.communicate(b"\n", timeout=max(limit, 0.1))
+                verdict = "passed" if self._process.returncode == 0 else "FAILED"
+            except subprocess.TimeoutExpired:
+                verdict = "TIMED OUT"
+        seconds = round(time.perf_counter() - start)
+        return {"verdict": verdict, "seconds": seconds, "output": self._printed()}
 
 
 def describe(row: dict[str, Any]) -> str:
@@ -97,7 +126,7 @@ def main() -> int:
     parser.add_argument("-o", "--output", default="gpu_report.json")
     parts = ["checks", *gpu_speed.SECTIONS]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--limit", type=float, default=150, help="seconds for each process")
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
     args = parser.parse_args()
     on_gpu = args.device != "cpu"
     if on_gpu and not torch.cuda.is_available():
@@ -123,15 +152,28 @@ def main() -> int:
             ending = " / ".join(line.strip("= ")[:100] for line in lines[-2:])
             print(f"{name}: {result['verdict']} in {result['seconds']} s: {ending}", flush=True)
 
-    if "checks" in args.only:
-        commands = checks(args.device)
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            results = pool.map(lambda command: run(command, args.limit), commands.values())
-            for name, result in zip(commands, results, strict=True):
-                record(name, result)
     sizes = ["--device", args.device] + (["--shrink", str(args.shrink)] if args.shrink else [])
-    for name in (section for section in gpu_speed.SECTIONS if section in args.only):
-        record(name, run([sys.executable, gpu_speed.__file__, name, *sizes], args.limit))
+    with ExitStack() as running:
+        commands = checks(args.device) if "checks" in args.only else {}
+        started = {name: running.enter_context(Part(one, 2)) for name, one in commands.items()}
+        sections = {
+            name: running.enter_context(Part([sys.executable, gpu_speed.__file__, name, *sizes]))
+            for name in gpu_speed.SECTIONS
+            if name in args.only
+        }
+        deadline = time.monotonic() + args.limit
+        for name, part in started.items():
+            record(name, part.finish(deadline - time.monotonic()))
+        if commands and on_gpu:
+            large = Part([*PYTEST, "tests/test_cuda.py", "-k", LARGE_CASES])
+            record("tests: large", large.finish(args.limit))
+        deadline = time.monotonic() + args.limit
+        while sections:
+            ready = [name for name, part in sections.items() if part.is_ready()]
+            if ready or time.monotonic() > deadline:
+                name = [*ready, *sections][0]
+                record(name, sections.pop(name).finish(args.limit if ready else 0))
+            time.sleep(0.05)
     return int(any(part["verdict"] != "passed" for part in report["parts"].values()))
 
 

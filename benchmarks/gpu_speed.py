@@ -8,13 +8,19 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import baselines
 import bilateral_speed
+import conv_speed
+import depth_speed
+import depthwise_speed
+import model_speed
+import regrid_speed
 import torch
-from conv_speed import require_close
-from timing import race
+from conv_speed import captured, require_close
+from timing import race, wait_for_turn
 from torch import Tensor
 
 from oslo_ext import Grid, SphereDRUNet, conv_kernel, denoise_panorama, functional
@@ -57,16 +63,12 @@ class Bench:
         return cuda_kernels(self.device) if self.device.type == "cuda" else []
 
 
+Section = Callable[[Bench], Iterator[Row]]
+
+
 def with_kernel(name: str, work: Callable[[], object]) -> object:
     with conv_kernel(name):
         return work()
-
-
-def as_graph(work: Callable[[], object]) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
 
 
 def ceilings(bench: Bench) -> Iterator[Row]:
@@ -91,8 +93,6 @@ def forward(bench: Bench) -> Iterator[Row]:
             "planar": partial(baselines.Planar(grid, bench.device).conv, faces, weight),
             "gather": partial(gather.conv, gather.load(x), weight),
         }
-        if "hopper" in bench.kernels():
-            rivals["ours on mma.sync"] = partial(with_kernel, "mma", ours)
         yield bench.row(
             f"forward {grid.nside}, {channels}", rivals, flops=18 * channels * x.numel()
         )
@@ -120,7 +120,8 @@ def gradients(bench: Bench) -> Iterator[Row]:
                     torch.autograd.grad, conv(*pair), pair[not of_input], seed, retain_graph=True
                 )
             case = f"{name} gradient {grid.nside}, {channels}"
-            yield bench.row(case, rivals, flops=18 * channels * x.numel())
+            # Long turns: in short ones, each rival inherits the clock speed that the last left.
+            yield bench.row(case, rivals, burst_ms=80, flops=18 * channels * x.numel())
 
 
 def tf32(bench: Bench) -> Iterator[Row]:
@@ -143,15 +144,20 @@ def tf32(bench: Bench) -> Iterator[Row]:
         yield bench.row(f"TF32 forward and backward {case}", rivals, flops=3 * flops)
 
 
-def pipelines(bench: Bench) -> Iterator[Row]:
-    """The Hopper kernel's tile rows, halo stages and weight stages."""
-    names = ["hopper", *(f"hopper:{p}" for p in ("32:2:15", "32:3:4", "32:4:4", "16:6:9"))]
-    for nside, channels in SHAPES if "hopper" in bench.kernels() else []:
+def mma(bench: Bench) -> Iterator[Row]:
+    """The kernels of other GPUs, selected by name."""
+    for nside, channels in SHAPES if "mma" in bench.kernels() else []:
         x, weight = bench.signal(channels, bench.grid(nside)), bench.weight(channels, channels)
-        work = partial(functional.sphere_conv2d, x, weight)
-        rivals = {name: partial(with_kernel, name, work) for name in names}
-        rivals["with residual"] = partial(work, residual=torch.randn_like(x))
-        yield bench.row(f"pipelines {nside}, {channels}", rivals, flops=18 * channels * x.numel())
+        out = functional.sphere_conv2d(x, weight.requires_grad_())
+        works = {
+            "forward": partial(functional.sphere_conv2d, x, weight.detach()),
+            "weight gradient": partial(torch.autograd.grad, out, weight, x, retain_graph=True),
+        }
+        for name, work in works.items():
+            rivals = {"ours": partial(with_kernel, "mma", work)}
+            yield bench.row(
+                f"mma {name} {nside}, {channels}", rivals, flops=18 * channels * x.numel()
+            )
 
 
 def hierarchy(bench: Bench) -> Iterator[Row]:
@@ -214,7 +220,7 @@ def training(bench: Bench) -> Iterator[Row]:
     }
     yield bench.row(f"training step, 8 x {grid.npix} pixels", rivals, burst_ms=250)
     if on_gpu:
-        graphs = {name: as_graph(step) for name, step in rivals.items()}
+        graphs = {name: captured(step) for name, step in rivals.items()}
         yield bench.row("the same step as a CUDA graph", graphs, burst_ms=250)
 
 
@@ -230,24 +236,46 @@ def bilateral(bench: Bench) -> Iterator[Row]:
 def panorama(bench: Bench) -> Iterator[Row]:
     width = 8192 // bench.shrink
     photo = torch.randint(256, (width // 2, width, 3), dtype=torch.uint8).numpy()
-    job = partial(denoise_panorama, photo, 30, device=bench.device)
-    yield bench.row(f"denoise_panorama, 8 bits, {width} wide, host to host", {"ours": job})
-
-
-SECTIONS = {
-    section.__name__: section
-    for section in (
-        ceilings,
-        forward,
-        gradients,
-        tf32,
-        pipelines,
-        hierarchy,
-        network,
-        training,
-        bilateral,
-        panorama,
+    large, compact = (
+        SphereDRUNet.pretrained(name).to(bench.device) for name in ("large", "compact")
     )
+    job = partial(denoise_panorama, photo, 30, device=bench.device)
+    yield bench.row(
+        f"denoise_panorama, 8 bits, {width} wide, host to host",
+        {"large": partial(job, model=large), "compact": partial(job, model=compact)},
+    )
+
+
+def rows_of(script: ModuleType, *arguments: Any, **options: Any) -> Section:
+    return lambda bench: script.gpu_rows(bench.device, bench.shrink, *arguments, **options)
+
+
+def dlwp(mode: str, *compiled: str) -> Section:
+    return rows_of(model_speed, "dlwp", mode, compiled, only=("their code", *compiled))
+
+
+# These compile at length before their first timing. The slowest are last.
+COMPILING: dict[str, Section] = {
+    "windows": rows_of(conv_speed),
+    "dlwp-inference": dlwp("inference", "ours", "pad+conv"),
+    "dlwp-training": dlwp("training", "ours", "pad+conv"),
+    "unet-training": rows_of(model_speed, "unet", "training", ()),
+    "unet-inference": rows_of(model_speed, "unet", "inference"),
+    "shallow-unet-training": rows_of(model_speed, "unet", "training", blocks=1),
+    "dlwp-their-inference": dlwp("inference", "their code"),
+    "dlwp-their-training": dlwp("training", "their code"),
+}
+SECTIONS: dict[str, Section] = {
+    **{
+        one.__name__: one for one in (ceilings, mma, gradients, tf32, hierarchy, panorama, training)
+    },
+    "depth": rows_of(depth_speed),
+    "regrid": rows_of(regrid_speed),
+    "depthwise": rows_of(depthwise_speed),
+    "forward": forward,
+    "network": network,
+    "bilateral": bilateral,
+    **COMPILING,
 }
 
 
@@ -262,9 +290,12 @@ def main() -> None:
     add_size_arguments(parser)
     args = parser.parse_args()
     torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
     bench = Bench(torch.device(args.device), args.shrink or (128 if args.device == "cpu" else 1))
     for section in args.sections:
+        if section not in COMPILING:
+            wait_for_turn()
+        # cuDNN's own trials would mislead it while other sections share the GPU.
+        torch.backends.cudnn.benchmark = section not in COMPILING
         for row in SECTIONS[section](bench):
             print(json.dumps(row), flush=True)
 

@@ -91,6 +91,7 @@ def gpu_rows(
     }
     ours = works["ours"]()
     for rival, work in works.items():
+        torch.cuda.empty_cache()  # other processes may want it while this one compiles
         theirs = work()
         for index in {0, len(ours) - 1}:  # the output, and the last bias's gradient
             tolerance = 0.05 if device.type == "cuda" else 1e-4

@@ -1,13 +1,17 @@
 """Times rivals side by side."""
 
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
 Work = Callable[[], object]
+TAKES_TURNS, READY = "OSLO_EXT_TAKES_TURNS", "ready to be timed"
 
 
 class Case(NamedTuple):
@@ -20,6 +24,15 @@ def clock(device: torch.device | str = "cpu") -> float:
     """Seconds of wall time. On one CPU thread it is CPU time, which other programs disturb less."""
     alone = torch.device(device).type == "cpu" and torch.get_num_threads() == 1
     return time.thread_time() if alone else time.perf_counter()
+
+
+@cache
+def wait_for_turn() -> None:
+    """gpu_report.py lets its sections start and compile side by side, and times them one by one."""
+    if os.environ.get(TAKES_TURNS):
+        torch.cuda.empty_cache()
+        print(READY, flush=True)
+        sys.stdin.readline()
 
 
 def _milliseconds(work: Work, calls: int, device: torch.device) -> float:
@@ -43,6 +56,7 @@ def race(
     Rivals take turns, so that they meet the same clock speed and neighbours. A turn is as many
     calls as fill about `burst_ms`, or one.
     """
+    wait_for_turn()
     device = torch.device(device)
     calls = {}
     for name, work in rivals.items():
