@@ -17,6 +17,7 @@ from .linear_light import in_compressed_range
 from .noise import photo_noise
 from .noise_map import resampled_noise
 from .outcome import Outcome, Report, tell
+from .padding import inside_padding
 from .sphere import bounded, check_levels, denoise_sphere, model_on, nside_step
 
 __all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma", "fitted_nside"]
@@ -24,7 +25,6 @@ __all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma", "fitted_ns
 MAX_WIDTH = 32768  # of the whole sphere at the photo's resolution
 _NSIDE_PER_WIDTH = 7 / 32
 _KNEE = 5.5  # times sigma: detail that the sphere cannot hold is put back where it is stronger
-_SHORTEST_BAR = 16  # pixels of one colour in a line, which noise does not make
 _BELT = 83.0  # degrees of latitude within which HEALPix rings keep their full length
 
 
@@ -67,7 +67,9 @@ def denoise_panorama(
         return job(image[..., :1], linear=linear).repeat(3, 2)
     if linear:
         return in_compressed_range(image, job, (view or View()).wraps)
-    view = _working_view(view or View(), *image.shape[:2])
+    inside, view = inside_padding(image, view or View())
+    size = image[inside].shape[:2]
+    view = _working_view(view, *size)
     device = pick_device(device)
     model = model_on(device, model)
     if sigma == 0 or strength == 0:
@@ -80,14 +82,17 @@ def denoise_panorama(
         if level == 0:
             tell(report, Outcome(0, "measured", "no noise was found; if it has some, give sigma"))
             return image.copy()
-        width = 360 / min(_pixel_angles(view, *image.shape[:2]))
+        width = 360 / min(_pixel_angles(view, *size))
         nside = fitted_nside(width * oversampling, nside_step(model))
-        denoised, is_finite = _denoised(photo, level, strength, model, view, nside, progress)
+        part = photo[inside].contiguous()
+        denoised, is_finite = _denoised(part, level, strength, model, view, nside, progress)
+        if part.shape != photo.shape:
+            part, denoised = denoised, photo.clone()
+            denoised[inside] = part
         result = download(denoised).reshape(image.shape)
     if not is_finite:
         raise ValueError("the network's output is not finite: its weights are unsound")
     result = normalised.restored(result) if normalised else result
-    _keep_bars(result, image)
     unchanged = "nothing in it looks like noise" if _equal(result, image) else None
     tell(report, Outcome(level * unit, "measured" if sigma is None else "given", unchanged))
     return result
@@ -117,16 +122,6 @@ def _check_image(image: np.ndarray) -> None:
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:
     """A few rows tell nearly all images apart."""
     return all(np.array_equal(first[::step], second[::step], equal_nan=True) for step in (256, 1))
-
-
-def _keep_bars(result: np.ndarray, image: np.ndarray) -> None:
-    """Rows and columns of one colour are padding, which the picture beside them must not tint."""
-    for ours, lines in (result, image), (result.swapaxes(0, 1), image.swapaxes(0, 1)):
-        if lines.shape[1] >= _SHORTEST_BAR:
-            some = lines[:, :: lines.shape[1] // _SHORTEST_BAR] == lines[:, :1]
-            for index in np.flatnonzero(some.reshape(len(lines), -1).all(1)):
-                if (lines[index] == lines[index, 0]).all():
-                    ours[index] = lines[index]
 
 
 def _as_photo(image: np.ndarray, device: torch.device) -> tuple[Tensor, Normalised | None]:
