@@ -11,7 +11,7 @@
 namespace oslo {
 namespace {
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kWarpRows = kTileHeight / kWarps;
+constexpr int kWarps = 4, kThreads = 32 * kWarps;
 
 // The tables wait here, since the products leave no register for them.
 struct Shared {
@@ -29,6 +29,8 @@ struct Params {
 };
 
 #if OSLO_HAS_MMA
+constexpr int kWarpRows = kTileHeight / kWarps;
+
 __device__ __forceinline__ Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
 // The column of a run's n-th pixel. Cells that are read together lie four apart, in other banks.

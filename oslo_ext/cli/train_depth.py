@@ -72,6 +72,7 @@ def run(args: argparse.Namespace) -> int:
         batch_size=args.batch,
         patch_size=args.patch,
         seed=args.seed,
+        start=Path(args.start_from).name if args.start_from else None,
         progress=not args.quiet,
     )
     model = depth.train_pcnn(trainer, model, recipe, args.output)

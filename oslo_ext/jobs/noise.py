@@ -60,7 +60,7 @@ def _without_blanks(patches: Tensor) -> Tensor:
     across, down = ((patches.diff(dim=dim) == 0).all(1) for dim in (3, 2))
     blank = across.all(2).any(1) | down.all(1).any(1)  # a row or a column is of one colour
     equal = across.float().mean((1, 2)).masked_fill(blank, math.nan)
-    blank &= equal.nanmedian() < _DRAWN
+    blank &= equal.nanmedian(0).values < _DRAWN
     kept, count = blank.byte().argsort(stable=True), len(patches)
     return patches[kept[torch.arange(count, device=kept.device) * (count - blank.sum()) // count]]
 

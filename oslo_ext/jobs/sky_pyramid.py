@@ -12,6 +12,8 @@ _BINOMIAL = (0.25, 0.5, 0.25)
 
 def filtered(x: Tensor, taps: tuple[float, float, float], grid: Grid) -> Tensor:
     """Each channel under the same three taps along x and along y."""
+    if len(x) == 1:  # one group would be a dense layer, which a GPU rounds to TF32
+        return filtered(x.expand(2, -1), taps, grid)[:1]
     line = x.new_tensor(taps)
     weight = torch.outer(line, line).repeat(len(x), 1, 1, 1)
     return sphere_conv2d(x, weight, grid=grid, groups=len(x))

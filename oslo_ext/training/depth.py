@@ -56,6 +56,7 @@ class DepthTrainer:
     """Trains several networks at once on the same batches, so that they can be compared.
 
     Of two maps or more the largest is held out: the log gives each network's PSNR on its middle.
+    `start` names the weights that the networks began with, which a checkpoint must share.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class DepthTrainer:
         patch_size: int = PATCH_SIZE,
         sensor_share: float = SENSOR_SHARE,
         seed: int = 0,
+        start: str | None = None,
         progress: bool = True,
     ) -> None:
         if batch_size < 1 or patch_size < 16:
@@ -80,6 +82,7 @@ class DepthTrainer:
             "batch": batch_size,
             "patch": patch_size,
             "seed": seed,
+            "start": start,
         }
         whole = maps[held_out] * (255 / _VALIDATION_SIGMA / maps[held_out].max())
         clean = torch.from_numpy(middle(whole, _VALIDATION_SIZE)).float()[None, None]
