@@ -158,8 +158,8 @@ def main() -> int:
         started = {name: running.enter_context(Part(one, 2)) for name, one in commands.items()}
         sections = {
             name: running.enter_context(Part([sys.executable, gpu_speed.__file__, name, *sizes]))
-            for name in gpu_speed.SECTIONS
-            if name in args.only
+            for name in args.only
+            if name != "checks"
         }
         deadline = time.monotonic() + args.limit
         for name, part in started.items():
