@@ -126,7 +126,9 @@ def main() -> int:
     parser.add_argument("-o", "--output", default="gpu_report.json")
     parts = ["checks", *gpu_speed.SECTIONS]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--limit", type=float, default=300, help="seconds for each process")
+    parser.add_argument(
+        "--limit", type=float, default=600, help="seconds for the checks, and for each section"
+    )
     args = parser.parse_args()
     on_gpu = args.device != "cpu"
     if on_gpu and not torch.cuda.is_available():
@@ -167,13 +169,14 @@ def main() -> int:
         if commands and on_gpu:
             large = Part([*PYTEST, "tests/test_cuda.py", "-k", LARGE_CASES])
             record("tests: large", large.finish(args.limit))
+        # A section that still compiles would disturb the others' timings: all wait, or it is ended.
         deadline = time.monotonic() + args.limit
-        while sections:
-            ready = [name for name, part in sections.items() if part.is_ready()]
-            if ready or time.monotonic() > deadline:
-                name = [*ready, *sections][0]
-                record(name, sections.pop(name).finish(args.limit if ready else 0))
-            time.sleep(0.05)
+        while time.monotonic() < deadline and not all(map(Part.is_ready, sections.values())):
+            time.sleep(0.2)
+        for name in [name for name, part in sections.items() if not part.is_ready()]:
+            record(name, sections.pop(name).finish(0))
+        for name, part in sections.items():
+            record(name, part.finish(args.limit))
     return int(any(part["verdict"] != "passed" for part in report["parts"].values()))
 
 

@@ -120,7 +120,6 @@ def gradients(bench: Bench) -> Iterator[Row]:
                     torch.autograd.grad, conv(*pair), pair[not of_input], seed, retain_graph=True
                 )
             case = f"{name} gradient {grid.nside}, {channels}"
-            # Long turns: in short ones, each rival inherits the clock speed that the last left.
             yield bench.row(case, rivals, burst_ms=80, flops=18 * channels * x.numel())
 
 

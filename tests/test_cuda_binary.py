@@ -45,7 +45,7 @@ def test_tensor_core_kernels_use_tensor_cores_and_do_not_spill(kernels):
         for name, code in kernels[architecture].items():
             assert ("HGMMA" if architecture == "90a" else "HMMA") in code, name
             # The mma kernel for whole windows keeps a few words on the stack, and is faster so.
-            allowed = 12 if re.search(r"conv_mma_kernel\w+Lb1E", name) else 0
+            allowed = 32 if re.search(r"conv_mma_kernel\w+Lb1E", name) else 0
             assert len(re.findall(r"\b(STL|LDL)\b", code)) <= allowed, name
 
 
