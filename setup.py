@@ -22,7 +22,7 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 DEFAULT_ARCHITECTURES = "7.5;8.0+PTX;9.0"
-MAY_SPILL = "conv_mma.cu"  # a few words, which tests/test_cuda_binary.py bounds
+MAY_SPILL = "mma.cu"  # a few words, which tests/cuda/test_cuda_binary.py bounds
 # Narrowest first: the linker keeps the first copy of an inline function, and any CPU must run it.
 INSTRUCTION_SETS = {"portable": ""}
 if platform.machine() == "x86_64":
@@ -86,7 +86,7 @@ def compile_commands(nvcc: str | None) -> tuple[dict[str, tuple[Path, str]], str
     objects: dict[str, tuple[Path, str]] = {}
     libraries = "-fopenmp"
     for name, flags in INSTRUCTION_SETS.items():
-        for source in sorted(CSRC.glob("cpu/*.cpp")):
+        for source in sorted(CSRC.glob("cpu/**/*.cpp")):
             command = f"{cxx} -fno-math-errno -fno-trapping-math {flags} -DOSLO_ISA={name}"
             objects[f"{source.stem}.{name}.o"] = (source, command)
     if nvcc:
@@ -100,9 +100,9 @@ def compile_commands(nvcc: str | None) -> tuple[dict[str, tuple[Path, str]], str
             for number, ptx in architectures.items()
             for kind in ["sm", "compute"][: 1 + ptx]
         )
-        for source in sorted(CSRC.glob("cuda/*.cu")):
+        for source in sorted(CSRC.glob("cuda/**/*.cu")):
             command = cuda + " -Xptxas=-warn-spills" * (strict and source.name != MAY_SPILL)
-            if not source.stem.endswith("_hopper"):
+            if not source.stem.endswith("hopper"):
                 objects[f"{source.stem}.cuda.o"] = (source, f"{command} {targets}")
             elif hopper:
                 command += " -gencode=arch=compute_90a,code=sm_90a"

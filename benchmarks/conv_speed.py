@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from baselines import Gather, PadConv, Planar
+from rivals.convolutions import Gather, PadConv, Planar
 from timing import Work, race
 from torch import Tensor
 

@@ -28,14 +28,14 @@ from timing import READY, TAKES_TURNS
 
 from oslo_ext.atomic import atomic_path
 from oslo_ext.ops import native
-from oslo_ext.ops.kernel_choice import CUDA_KERNELS
+from oslo_ext.ops.conv.kernel_choice import CUDA_KERNELS
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rf", "-p", "no:cacheprovider"]
 # Files with a test for the GPU. The others may need packages that an offline machine lacks.
 GPU_TESTS = [
     str(path)
-    for path in sorted(ROOT.glob("tests/test_*.py"))
+    for path in sorted(ROOT.glob("tests/*/test_*.py"))
     if re.search(r"def test_\w+\([^)]*device|cuda\.is_available", path.read_text())
 ]
 SHARDS = 4  # processes that share the tests of all but the convolution
@@ -51,7 +51,7 @@ SMALL_OTHER_CASES = [
 
 def checks(device: str) -> dict[str, list[str]]:
     if device == "cpu":
-        return {"tests": [*PYTEST, "tests/test_hierarchy.py", "-k", native.cpu_backend]}
+        return {"tests": [*PYTEST, "tests/kernels/test_hierarchy.py", "-k", native.cpu_backend]}
     unwanted = ["avx", "portable", LARGE_CASES, *(f"cuda-{kernel}" for kernel in CUDA_KERNELS)]
     other = " and not ".join(["(cuda or captured or replayed or gpu)", *unwanted])
     tests = {kernel: (GPU_TESTS, f"cuda-{kernel}") for kernel in CUDA_KERNELS}
@@ -167,7 +167,7 @@ def main() -> int:
         for name, part in started.items():
             record(name, part.finish(deadline - time.monotonic()))
         if commands and on_gpu:
-            large = Part([*PYTEST, "tests/test_cuda.py", "-k", LARGE_CASES])
+            large = Part([*PYTEST, "tests/cuda/test_cuda.py", "-k", LARGE_CASES])
             record("tests: large", large.finish(args.limit))
         # A section that still compiles would disturb the others' timings: all wait, or it is ended.
         deadline = time.monotonic() + args.limit

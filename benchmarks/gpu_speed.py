@@ -11,20 +11,18 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-import baselines
-import bilateral_speed
 import conv_speed
-import depth_speed
-import depthwise_speed
 import model_speed
-import regrid_speed
 import torch
 from conv_speed import captured, require_close
+from depth import speed as depth_speed
+from layers import bilateral_speed, depthwise_speed, regrid_speed
+from rivals import convolutions
 from timing import race, wait_for_turn
 from torch import Tensor
 
 from oslo_ext import Grid, SphereDRUNet, conv_kernel, denoise_panorama, functional
-from oslo_ext.ops.kernel_choice import cuda_kernels
+from oslo_ext.ops.conv.kernel_choice import cuda_kernels
 
 SHAPES = [(1024, 64), (512, 128), (256, 256), (128, 512)]
 Row = dict[str, Any]
@@ -83,14 +81,17 @@ def forward(bench: Bench) -> Iterator[Row]:
     for nside, channels in [*SHAPES, (1024, 32)]:
         grid = bench.grid(nside)
         x, weight = bench.signal(channels, grid), bench.weight(channels, channels)
-        padded, gather = baselines.PadConv(grid, bench.device), baselines.Gather(grid, bench.device)
+        padded, gather = (
+            convolutions.PadConv(grid, bench.device),
+            convolutions.Gather(grid, bench.device),
+        )
         faces, ours = padded.load(x), partial(functional.sphere_conv2d, x, weight)
         require_close("pad+conv", ours(), padded.unload(padded.conv(faces, weight)), 0.03)
         rivals = {
             "ours": ours,
             "pad+conv": partial(padded.conv, faces, weight),
             "compiled pad+conv": partial(torch.compile(padded.conv, dynamic=False), faces, weight),
-            "planar": partial(baselines.Planar(grid, bench.device).conv, faces, weight),
+            "planar": partial(convolutions.Planar(grid, bench.device).conv, faces, weight),
             "gather": partial(gather.conv, gather.load(x), weight),
         }
         yield bench.row(
@@ -103,7 +104,7 @@ def gradients(bench: Bench) -> Iterator[Row]:
         grid = bench.grid(nside)
         x, grad = bench.signal(channels, grid), bench.signal(channels, grid)
         weight = bench.weight(channels, channels).requires_grad_()
-        planar = baselines.Planar(Grid(grid.nside, "xy"), bench.device)
+        planar = convolutions.Planar(Grid(grid.nside, "xy"), bench.device)
         faces, faces_grad = planar.load(x).requires_grad_(), planar.load(grad)
         ours, theirs = functional.sphere_conv2d, planar.conv
         for name, of_input in ("input", True), ("weight", False):
@@ -129,7 +130,7 @@ def tf32(bench: Bench) -> Iterator[Row]:
         grid = bench.grid(nside)
         x = bench.signal(channels, grid).requires_grad_()
         weight = bench.weight(channels, channels).requires_grad_()
-        padded = baselines.PadConv(grid, bench.device)
+        padded = convolutions.PadConv(grid, bench.device)
         faces = padded.load(x.detach()).requires_grad_()
 
         def both_ways(conv: Callable[..., Tensor], x: Tensor, weight: Tensor = weight) -> object:
@@ -175,16 +176,18 @@ def network(bench: Bench) -> Iterator[Row]:
     model = SphereDRUNet().to(bench.device, bench.dtype).requires_grad_(False)
     x = bench.signal(4, grid)
     ours = partial(model, x[:, :3], x[:, 3:])
-    padded, gather = (way(grid, bench.device, 4) for way in (baselines.PadConv, baselines.Gather))
+    padded, gather = (
+        way(grid, bench.device, 4) for way in (convolutions.PadConv, convolutions.Gather)
+    )
     theirs = SphereDRUNet().to(bench.device, bench.dtype, memory_format=torch.channels_last)
     theirs.requires_grad_(False).load_state_dict(model.state_dict())
     arguments = padded, theirs, padded.load(x)
-    require_close("pad+conv", ours(), padded.unload(baselines.drunet(*arguments)), 0.05)
+    require_close("pad+conv", ours(), padded.unload(convolutions.drunet(*arguments)), 0.05)
     rivals = {
         "ours": ours,
-        "pad+conv": partial(baselines.drunet, *arguments),
-        "compiled pad+conv": partial(torch.compile(baselines.drunet, dynamic=False), *arguments),
-        "gather": partial(baselines.drunet, gather, model, gather.load(x)),
+        "pad+conv": partial(convolutions.drunet, *arguments),
+        "compiled pad+conv": partial(torch.compile(convolutions.drunet, dynamic=False), *arguments),
+        "gather": partial(convolutions.drunet, gather, model, gather.load(x)),
     }
     yield bench.row(f"SphereDRUNet, nside {grid.nside}", rivals)
 
@@ -196,16 +199,16 @@ def training(bench: Bench) -> Iterator[Row]:
 
     on_gpu = bench.device.type == "cuda"
 
-    def step_of(way: baselines.Gather | baselines.Planar | None) -> Callable[[], None]:
+    def step_of(way: convolutions.Gather | convolutions.Planar | None) -> Callable[[], None]:
         model = SphereDRUNet().to(bench.device)
-        if isinstance(way, baselines.Planar):
+        if isinstance(way, convolutions.Planar):
             model.to(memory_format=torch.channels_last)
         optimizer = torch.optim.Adam(model.parameters(), 5e-5, fused=True, capturable=on_gpu)
         x, target = (way.load(noisy), way.load(clean)) if way else (noisy, clean)
 
         def step() -> None:
             with torch.autocast(bench.device.type, bench.dtype, cache_enabled=False):
-                out = baselines.drunet(way, model, x) if way else model(x[:, :3], x[:, 3:], grid)
+                out = convolutions.drunet(way, model, x) if way else model(x[:, :3], x[:, 3:], grid)
             (out - target).abs().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -214,8 +217,8 @@ def training(bench: Bench) -> Iterator[Row]:
 
     rivals = {
         "ours": step_of(None),
-        "planar": step_of(baselines.Planar(grid, bench.device)),
-        "gather": step_of(baselines.Gather(grid, bench.device, 4)),
+        "planar": step_of(convolutions.Planar(grid, bench.device)),
+        "gather": step_of(convolutions.Gather(grid, bench.device, 4)),
     }
     yield bench.row(f"training step, 8 x {grid.npix} pixels", rivals, burst_ms=250)
     if on_gpu:

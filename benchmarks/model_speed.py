@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import weather_models
 from conv_speed import added_peak_megabytes, captured, require_close
+from rivals import weather_models
 from timing import race
 from torch import nn
 from torch.utils._pytree import tree_map

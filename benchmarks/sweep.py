@@ -24,8 +24,8 @@ from pathlib import Path
 import cv2
 import torch
 from conv_speed import added_peak_megabytes
-from sweep_jobs import filter_case, job_case, report_commands
-from sweep_layers import conv_case, copy_case, layer_case, network_case, signal, window_case
+from sweeps.jobs import filter_case, job_case, report_commands
+from sweeps.layers import conv_case, copy_case, layer_case, network_case, signal, window_case
 from timing import Case, Work, clock, race
 
 from oslo_ext import Grid, functional

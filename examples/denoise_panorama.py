@@ -3,7 +3,7 @@
 import numpy as np
 
 from oslo_ext import denoise_panorama
-from oslo_ext.cli.scenes import panorama_scene
+from oslo_ext.data.town_square import panorama_scene
 from oslo_ext.metrics import ws_psnr
 
 clean = panorama_scene(256)  # (256, 512, 3) RGB in [0, 1]; uint8 and uint16 work too

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from oslo_ext import SphereDRUNet
-from oslo_ext.cli.scenes import panorama_scene
+from oslo_ext.data.town_square import panorama_scene
 from oslo_ext.functional import equirectangular_to_healpix, sphere_conv2d
 from oslo_ext.metrics import ws_psnr
 

@@ -13,9 +13,9 @@ _NAMES = {
     ".layers.bilateral": ["BilateralFilter", "SphereBilateralFilter"],
     ".geometry.view": ["View"],
     ".jobs.depth": ["denoise_depth", "estimate_depth_noise"],
-    ".jobs.depth_noise": ["DepthNoise"],
+    ".jobs.depth.noise": ["DepthNoise"],
     ".jobs.panorama": ["denoise_panorama"],
-    ".jobs.sky_map": ["denoise_map"],
+    ".jobs.sky": ["denoise_map"],
     ".layers.conv": ["SphereConv2d", "SphereConvTranspose2d", "SphereSubpixelConv2d"],
     ".layers.faces": ["FaceConv2d", "fuse_face_padding"],
     ".layers.hierarchy": ["SpherePixelShuffle", "SpherePixelUnshuffle", "SphereUpsample"],
@@ -25,7 +25,7 @@ _NAMES = {
     ".models.drunet": ["SphereDRUNet"],
     ".models.pcnn": ["PCNN"],
     ".models.srcnn": ["SRCNN"],
-    ".ops.kernel_choice": ["choose_conv_kernel", "conv_kernel"],
+    ".ops.conv.kernel_choice": ["choose_conv_kernel", "conv_kernel"],
     ".ops.tables": ["clear_plan_cache"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from oslo_ext.cli import main
-from oslo_ext.ops import kernel_choice, native
+from oslo_ext.ops import native
+from oslo_ext.ops.conv import kernel_choice
 
 
 def pytest_addoption(parser):

@@ -23,7 +23,7 @@ COMPILE = [
 SOURCES = [
     Path("csrc/bindings.cpp"),
     Path("tests/emulator/machine.cpp"),
-    *(p.relative_to(ROOT) for p in sorted(ROOT.glob("csrc/cuda/*.cu")) if p.name != "device.cu"),
+    *(p.relative_to(ROOT) for p in sorted(ROOT.glob("csrc/cuda/**/*.cu")) if p.name != "device.cu"),
 ]
 
 
@@ -66,14 +66,14 @@ def build():
 
 def build_mutant(folder, file, old, new, source):
     """As `build`, which must have run, with one edit to a file of csrc/cuda that `source` uses."""
-    (folder / "cuda").mkdir()
+    (folder / "cuda/conv").mkdir(parents=True)
     for name in {file, source}:
         text = (ROOT / "csrc/cuda" / name).read_text()
         assert name != file or text.count(old) == 1, f"{old!r} must stand once in {file}"
         (folder / "cuda" / name).write_text(text.replace(old, new) if name == file else text)
     command = [COMPILE[0], f"-I{folder}", *COMPILE[1:], "-O1", "-c", folder / "cuda" / source]
     subprocess.run([*command, "-o", folder / "mutant.o"], cwd=ROOT, check=True)
-    others = [object_of(other) for other in SOURCES if other.name != source]
+    others = [object_of(other) for other in SOURCES if other != Path("csrc/cuda", source)]
     return link([*others, folder / "mutant.o"], folder / "_C.so")
 
 

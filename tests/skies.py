@@ -1,4 +1,4 @@
-"""Simulated skies in RING order, for noise of sigma 1. benchmarks/sky_quality.py uses them too."""
+"""Simulated skies in RING order, for noise of sigma 1. benchmarks/sky/quality.py uses them too."""
 
 import healpy
 import numpy as np

@@ -5,7 +5,7 @@
 // on the address alone, a tap's shifted view of a halo tile is the same tile at another offset.
 #pragma once
 
-#include "cuda/conv_kernels.cuh"
+#include "cuda/conv/kernels.cuh"
 #include "cuda/ptx.cuh"
 
 namespace oslo {

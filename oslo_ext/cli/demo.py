@@ -33,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _panorama(args: argparse.Namespace, device: Any) -> tuple[str, Any]:
     import numpy as np
 
+    from ..data.town_square import panorama_scene
     from ..files.preview import compare_photos
     from ..jobs.panorama import denoise_panorama
     from ..metrics import ws_psnr
-    from .scenes import panorama_scene
 
     clean, sigma = panorama_scene(args.width // 2), args.sigma / 255
     noisy = clean + sigma * np.random.default_rng(0).standard_normal(clean.shape, np.float32)
@@ -53,9 +53,9 @@ def _panorama(args: argparse.Namespace, device: Any) -> tuple[str, Any]:
 def _depth(args: argparse.Namespace, device: Any) -> tuple[str, Any]:
     import numpy as np
 
+    from ..data.town_square import depth_scene
     from ..files.preview import compare_depths
     from ..jobs.depth import denoise_depth
-    from .scenes import depth_scene
 
     clean = depth_scene(args.width * 15 // 32, args.width * 5 // 8)
     valid = clean > 0

@@ -109,7 +109,7 @@ class _Photo:
 
     def picture(self) -> Any:
         from ..files.preview import compare_photos
-        from ..jobs.linear_light import compressed, typical_light
+        from ..jobs.panorama.linear_light import compressed, typical_light
 
         before, after = self.file.pixels, self.result
         if self.linear:

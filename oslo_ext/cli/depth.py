@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _DepthMap:
     def __init__(self, task: Task, args: argparse.Namespace) -> None:
         from ..files.depth import check_depth_output, read_depth
-        from ..jobs.depth_holes import default_valid
+        from ..jobs.depth.holes import default_valid
 
         self.args, self.file = args, read_depth(task.source)
         if args.float:
@@ -62,7 +62,7 @@ class _DepthMap:
         import numpy as np
 
         from ..files.preview import compare_depths
-        from ..jobs.depth_holes import default_valid
+        from ..jobs.depth.holes import default_valid
 
         maps = self.file.values, self.result
         return compare_depths(*(np.where(default_valid(one), one, 0) for one in maps))

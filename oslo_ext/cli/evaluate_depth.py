@@ -51,9 +51,9 @@ def run(args: argparse.Namespace) -> int:
 
     import numpy as np
 
+    from ..evaluation import depth_scores as scores
     from ..jobs.depth import denoise_depth
     from ..jobs.devices import pick_device
-    from ..training import depth_scores as scores
     from ..training.depth import read_clean_maps
 
     device, networks = pick_device(args.device), _networks(args.weights)

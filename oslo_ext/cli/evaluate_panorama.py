@@ -93,12 +93,12 @@ class CropFiles:
 
 
 def _print_tables(args: argparse.Namespace) -> None:
+    from ..data.photos import list_photos
     from ..evaluation.methods import Networks
     from ..evaluation.protocols import SIGMAS, compare
     from ..evaluation.sizes import DEFAULT_WIDTH
     from ..evaluation.tables import format_tables
     from ..models.planar import load_denoiser
-    from ..training.panorama_photos import list_photos
 
     photos = list_photos(args.photos)
     crops = CropFiles(args.crops, photos, bool(args.overwrite)) if args.crops else None
@@ -124,10 +124,10 @@ def _print_tables(args: argparse.Namespace) -> None:
 def _print_scores(args: argparse.Namespace, sigmas: Sequence[float]) -> None:
     from tqdm import tqdm
 
+    from ..data.photos import list_photos, read_panorama
+    from ..evaluation.panorama_scores import SCORE_WIDTH, panorama_score
     from ..jobs.panorama import denoise_panorama
     from ..models.planar import load_denoiser
-    from ..training.panorama_photos import list_photos, read_panorama
-    from ..training.panorama_scores import SCORE_WIDTH, panorama_score
 
     paths = list_photos(args.photos)
     model = load_denoiser(args.weights) if args.weights else None

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _convolutions(device: str, dtypes: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     import torch
 
-    from ..ops.kernel_choice import choose_conv_kernel
+    from ..ops.conv.kernel_choice import choose_conv_kernel
 
     for dtype in dtypes:
         kernel, reason = choose_conv_kernel(device, getattr(torch, dtype))

@@ -15,8 +15,8 @@ from torch import Tensor
 from ..functional.resample import equirectangular_to_healpix
 from ..geometry.grid import Grid
 from ..geometry.plane import plane
-from ..jobs.noise_map import for_each_pixel, resampled_noise
 from ..jobs.panorama import denoise_panorama
+from ..jobs.panorama.noise_map import for_each_pixel, resampled_noise
 from ..jobs.sphere import model_on, nside_step
 from ..models.drunet import SphereDRUNet
 from .projections import CUBE, from_cube, resized, views

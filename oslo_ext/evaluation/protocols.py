@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from ..data.draws import Draws
+from ..data.photos import read_panorama
 from ..jobs.devices import pick_device
 from ..metrics import icosahedron_points, s_psnr, ws_psnr
-from ..training.draws import Draws
-from ..training.panorama_photos import read_panorama
 from .crops import crop_sheet, crop_sigma
 from .methods import MID_GREY, Networks, Outcome, outcomes
 from .projections import resized

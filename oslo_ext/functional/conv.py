@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_unshuffle
 
+from ..geometry.conv.stencils import Stencil
 from ..geometry.grid import Grid
 from ..geometry.halo import require_halo_fits
-from ..geometry.stencils import Stencil
-from ..ops.conv import Conv
-from ..ops.depthwise import depthwise
+from ..ops.conv.dense import Conv
+from ..ops.conv.depthwise import depthwise
 from ..ops.layout import as_signal, channels_innermost, in_form_of
 from ..ops.registry import run
 from .hierarchy import sphere_pixel_shuffle, sphere_pixel_unshuffle

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..geometry.conv.stencils import Stencil
 from ..geometry.grid import Grid
 from ..geometry.halo import require_halo_fits
-from ..geometry.stencils import Stencil
-from ..ops.depthwise import Depthwise
+from ..ops.conv.depthwise import Depthwise
 from ..ops.hierarchy import Hierarchy
 from ..ops.layout import as_signal
 from ..ops.pooling import MaxPool, MeanPool, box_weight

@@ -9,8 +9,8 @@ from ..files.sky_columns import polarised_pair
 from ..files.sky_map import SkyMapFile
 from ..geometry.grid import Grid
 from .outcome import Outcome
-from .sky_map import denoise_map
-from .sky_survey import UnknownNoise
+from .sky import denoise_map
+from .sky.survey import UnknownNoise
 
 
 def denoise_table(

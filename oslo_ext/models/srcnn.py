@@ -25,7 +25,7 @@ from ..functional.bilateral import bilateral_filter
 from ..functional.conv import sphere_conv2d
 from ..functional.signals import autocast_dtype
 from ..geometry.plane import plane
-from ..ops.kernel_choice import choose_conv_kernel
+from ..ops.conv.kernel_choice import choose_conv_kernel
 from ..ops.layout import empty_signal
 from ..ops.recycling import recycled_signals
 from ..ops.windows import FEATURES, PLANES, WINDOW, windows

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..geometry.conv.passes import children_table, parents_in_line
 from ..geometry.grid import Grid, npix_of
-from ..geometry.plans import children_table, parents_in_line
 from . import native, tables
 from .layout import empty_signal, pixel_major
 from .registry import Op, attach_derivative, define_op, keep_grids, run

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..geometry.depthwise_plans import short_windows
+from ..geometry.conv.depthwise import short_windows
+from ..geometry.conv.stencils import Stencil
 from ..geometry.grid import Grid, npix_of
-from ..geometry.stencils import Stencil
 from . import native, tables
-from .depthwise import Depthwise, plan_of
+from .conv.depthwise import Depthwise, plan_of
 from .layout import empty_signal, pixel_major
 from .registry import Op, attach_derivative, define_op, keep_grids, run
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..geometry.conv.passes import reorder_table
 from ..geometry.grid import Grid
-from ..geometry.plans import reorder_table
 from . import native, tables
 from .layout import empty_signal, has_copy_kernels, pixel_major
 from .registry import Op, attach_derivative, define_op, run

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..geometry.stencils import Stencil
-from .conv import Conv, WeightGrad
+from ..geometry.conv.stencils import Stencil
+from .conv.dense import Conv, WeightGrad
 from .registry import Op, keep_grids, run
 
 _3X3 = Stencil(3).key

@@ -1,0 +1,1 @@
+"""The dense and depthwise convolutions as torch ops."""

@@ -1,0 +1,130 @@
+from dataclasses import replace
+from functools import partial
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from oslo_ext import Grid, SphereDRUNet
+from oslo_ext.cli import main
+from oslo_ext.data.camera import photograph
+from oslo_ext.data.draws import Draws
+from oslo_ext.data.jpeg import compress
+from oslo_ext.data.photos import PhotoStream, list_photos
+from oslo_ext.data.views import random_mosaic, random_view
+from oslo_ext.functional import sphere_conv2d
+from oslo_ext.training.panorama import PRESETS, WEIGHTS_NAME, patch_pool
+from oslo_ext.training.panorama.pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair
+from oslo_ext.training.panorama.patches import PatchLayout
+
+CPU = torch.device("cpu")
+
+
+def scene(seed, height=64):
+    coarse = np.random.default_rng(seed).integers(40, 216, (8, 16, 3), np.uint8)
+    return cv2.resize(coarse, (2 * height, height), interpolation=cv2.INTER_CUBIC)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    folder = tmp_path / "photos"
+    folder.mkdir()
+    for seed in range(5):
+        cv2.imwrite(str(folder / f"{seed}.png"), scene(seed))
+    return folder
+
+
+def test_patches_keep_the_neighbours_that_they_have_on_the_sphere():
+    layout, weight = PatchLayout(48, 16, True, CPU), torch.randn(1, 1, 3, 3)
+    sphere = torch.randn(1, 12 * 48**2)
+    picks = [rows[-layout.counts[kind] :].flatten() for kind, rows in layout.rows.items()]
+    rows = torch.cat(picks)
+    on_patches = sphere_conv2d(sphere[:, rows], weight, grid=layout.grid)[0]
+    on_sphere = sphere_conv2d(sphere, weight, grid=Grid(48, "xy"))[0, rows]
+    same = torch.isclose(on_patches, on_sphere, atol=1e-4)
+    # Only the rim of a patch lacks neighbours.
+    assert layout.patch_means(same[None].float()).min() >= 14**2 / 16**2
+
+
+def test_a_batch_depends_on_its_step_alone(photos):
+    preset = replace(PRESETS["shipped"], nside=16, patch=16, pool=3, renew_every=2)
+    layout = PatchLayout(16, 16, True, CPU)
+    walked, jumped = (patch_pool(list_photos(photos), preset, layout, CPU) for _ in range(2))
+    batches = [walked(step)[0] for step in range(10)]
+    assert torch.equal(jumped(9)[0], batches[9])
+    assert not torch.equal(batches[8], batches[9])
+
+
+def test_every_kind_of_pair_has_a_noise_map_near_its_noise():
+    photo, ratios = torch.from_numpy(scene(0)), []
+    for seed in range(60):
+        pair = mixed_pair(partial(random_view, photo), 16, Draws([seed], CPU))
+        assert pair.isfinite().all()
+        ratios.append((pair[:, NOISY] - pair[:, CLEAN]).std() / pair[:, NOISE_MAP].mean())
+    assert 0.7 < np.nanmedian(ratios) < 1.1
+
+
+def test_a_large_folder_is_seen_whole_and_decoded_seldom():
+    decoded = []
+
+    def read(path):
+        decoded.append(path)
+        return np.zeros(1, np.float32)
+
+    stream = PhotoStream(range(150), read, 48, CPU, 0)
+    for number in range(4500):
+        stream(number)
+    assert len(set(decoded)) == 150
+    assert len(decoded) < 4500 / 8
+
+
+@pytest.mark.parametrize("quality", [40, 90])
+def test_simulated_jpeg_is_close_to_the_codec(quality):
+    noise = np.random.default_rng(0).normal(0, 8, (64, 128, 3))
+    image = (scene(0) + noise).clip(0, 255).astype(np.uint8)
+    _, data = cv2.imencode(".jpg", image[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, quality])
+    real = cv2.imdecode(data, cv2.IMREAD_COLOR_RGB).astype(float)
+    ours = compress(torch.from_numpy(image).permute(2, 0, 1) / 255, quality, True)
+    assert np.std(ours.permute(1, 2, 0).numpy() * 255 - real) < 0.3 * np.std(image - real)
+
+
+def test_the_camera_adds_about_the_noise_asked_for():
+    clean = torch.from_numpy(scene(0)).permute(2, 0, 1) / 255
+    for seed in range(12):
+        assert 0.015 < (photograph(clean, 0.04, Draws([seed], CPU)) - clean).std() < 0.06
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_commands_train_and_score(photos, tmp_path, preset, monkeypatch, capsys):
+    small = {**PRESETS[preset].model, "widths": (4, 8), "blocks": 1}
+    monkeypatch.setitem(PRESETS, preset, replace(PRESETS[preset], model=small))
+    sizes = ["--steps=3", "--nside=16", "--patch=16", "--pool=2", f"--preset={preset}"]
+    assert main(["train", "panorama", str(photos), "-o", str(tmp_path / "run"), *sizes]) == 0
+    weights = tmp_path / "run" / WEIGHTS_NAME
+    assert SphereDRUNet.load(weights).config["widths"] == [4, 8]
+    assert "ws_psnr" in (tmp_path / "run" / "log.csv").read_text()
+    assert main(["evaluate", "panorama", str(photos), "--sigma=30", f"--weights={weights}"]) == 0
+    name, score = capsys.readouterr().out.splitlines()[-1].split()
+    assert name == "mean"
+    assert 5 < float(score) < 40
+
+
+def test_a_mosaic_at_zoom_one_holds_the_photos_own_pixels():
+    photos = [torch.full((9 + n, 20 - n, 3), 20 * n, dtype=torch.uint8) for n in range(8)]
+    squares = random_mosaic(photos, 32, 1, Draws([0], CPU)).sum(0).view(2, 8, 4, 8)
+    assert squares.std((1, 3)).max() < 1e-6
+    assert (squares.mean((1, 3)).flatten().diff() > 0).all()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 200), (70, 50)])
+def test_training_goes_on_from_weights_with_flat_photos_of_any_shape(photos, tmp_path, shape):
+    (tmp_path / "flat").mkdir()
+    cv2.imwrite(str(tmp_path / "flat/a.png"), np.full(shape, 90, np.uint8))
+    start = SphereDRUNet(3, (4, 8), 1, residual=True)
+    start.save(tmp_path / "start.safetensors")
+    options = ["--steps=2", "--nside=16", "--patch=16", "--pool=2", "--preset=large"]
+    options += [f"--flat={tmp_path / 'flat'}", f"--start={tmp_path / 'start.safetensors'}"]
+    assert main(["train", "panorama", str(photos), "-o", str(tmp_path / "run"), *options]) == 0
+    trained = SphereDRUNet.load(tmp_path / "run" / WEIGHTS_NAME)
+    assert 0 < (trained.head.weight - start.head.weight).abs().max() < 1e-3
