@@ -9,7 +9,6 @@ import torch
 from skies import bright, e_mode, gaussian_sky, lost_at_poles, noise, rms, wiener
 
 from oslo_ext import Grid, SphereDRUNet, denoise_map, reorder
-from oslo_ext.jobs import sky
 
 NPIX = 12 * 32**2
 
@@ -191,7 +190,7 @@ def test_a_map_in_pieces_is_denoised_as_well(denoise, monkeypatch):
     sky = gaussian_sky(64, 2, 1)[0]
     noisy = sky + noise(len(sky))
     whole = denoise(noisy, 1)
-    monkeypatch.setattr(sky, "_MAX_PIXELS", 64**2)
+    monkeypatch.setattr("oslo_ext.jobs.sky._MAX_PIXELS", 64**2)
     cut = denoise(noisy, 1)
     assert 0 < rms(cut - whole) < 0.1
     assert rms(cut - sky) < 1.02 * rms(whole - sky)

@@ -9,8 +9,7 @@ from checks import assert_matches, assert_matches_with_gradients, conv_tolerance
 
 from oslo_ext import Grid, conv_kernel, reference
 from oslo_ext.functional import sphere_conv2d, sphere_conv_transpose2d
-from oslo_ext.geometry.conv import passes
-from oslo_ext.geometry.conv import tiles
+from oslo_ext.geometry.conv import passes, tiles
 from oslo_ext.geometry.conv.stencils import Stencil
 from oslo_ext.ops import tables
 from oslo_ext.reference.indices import padded_faces, window_numbers
