@@ -1,8 +1,9 @@
-"""Files that appear whole or not at all."""
+"""Output files: checked before the work, and written whole or not at all."""
 
 import os
 import secrets
 import shutil
+import tempfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,8 +13,28 @@ from pathlib import Path
 _PARTIAL_NAMES = f".{'[0-9a-f]' * 16}.partial*"
 
 
+def check_folder(folder: Path, *, create: bool) -> None:
+    """Refuses a folder that files cannot be written to."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise ValueError(f"{nearest} is a file, but the output needs it to be a folder")
+    if nearest != folder and not create:
+        raise ValueError(f"the folder {folder} does not exist: create it first")
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {nearest} ({error.strerror}): choose another") from error
+
+
+def check_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} exists and is not a plain file: choose another output")
+    if os.path.lexists(path) and not overwrite:
+        raise ValueError(f"{path} exists: add --overwrite to replace it")
+
+
 def _partial_prefix(final: Path) -> str:
-    """Tells whose a partial file is. The name itself may be too long to lengthen."""
+    """Marks the partial files of `final`: a hash, since its name may be as long as names can be."""
     return f".{zlib.crc32(os.fsencode(final.name)):08x}"
 
 
@@ -26,8 +47,7 @@ def atomic_path(path: str | os.PathLike[str], source: Path | None = None) -> Ite
     more open than the `source` that it was made from.
     """
     final = Path(os.path.realpath(path))
-    if final.exists() and not final.is_file():
-        raise ValueError(f"{path} exists and is not a plain file: choose another output")
+    check_free(Path(path), overwrite=True)
     partial = final.with_name(
         f"{_partial_prefix(final)}{secrets.token_hex(4)}.partial{Path(path).suffix}"
     )

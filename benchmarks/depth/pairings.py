@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch
 
+from oslo_ext import SRCNN
+from oslo_ext.data.depth.maps import read_clean_maps
 from oslo_ext.jobs.devices import pick_device
-from oslo_ext.models.srcnn import SRCNN
 from oslo_ext.training import depth
 
 
@@ -30,7 +31,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    maps, folder = depth.read_clean_maps(args.maps), args.output
+    maps, folder = read_clean_maps(args.maps), args.output
     device = pick_device(args.device)
     trainer = depth.DepthTrainer(maps, device, batch_size=args.batch_size, sensor_share=0.2)
     recipe = replace(depth.RECIPE, seconds=args.seconds, learning_rate=args.learning_rate)

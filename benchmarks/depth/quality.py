@@ -10,8 +10,9 @@ import cv2
 import numpy as np
 
 from oslo_ext import denoise_depth
-from oslo_ext.evaluation.depth_scores import psnr, with_noise
-from oslo_ext.training.depth import read_clean_maps
+from oslo_ext.data.depth.maps import read_clean_maps
+from oslo_ext.data.draws import with_noise
+from oslo_ext.evaluation.depth_scores import psnr
 
 SIGMA, MM_PER_LEVEL, OFFSET_MM = 20, 10, 1500
 

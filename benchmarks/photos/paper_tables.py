@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from oslo_ext import SphereDRUNet
-from oslo_ext.cli.evaluate_panorama import CropFiles
 from oslo_ext.data.draws import Draws
 from oslo_ext.data.photos import PhotoStream, list_photos, read_panorama
-from oslo_ext.evaluation.methods import MID_GREY, Networks, on_sphere
-from oslo_ext.evaluation.projections import resized, views
 from oslo_ext.evaluation.protocols import SIGMAS, compare, photo_sizes
-from oslo_ext.evaluation.sizes import DEFAULT_WIDTH, Sizes
-from oslo_ext.evaluation.tables import format_tables
+from oslo_ext.evaluation.protocols.crops import CropFiles
+from oslo_ext.evaluation.protocols.methods import MID_GREY, Networks, on_sphere
+from oslo_ext.evaluation.protocols.projections import resized, views
+from oslo_ext.evaluation.protocols.sizes import DEFAULT_WIDTH, Sizes
+from oslo_ext.evaluation.protocols.tables import format_tables
 from oslo_ext.functional import equirectangular_to_healpix
 from oslo_ext.jobs.devices import pick_device
 from oslo_ext.jobs.panorama import fitted_nside

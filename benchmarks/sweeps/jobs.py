@@ -111,6 +111,6 @@ def report_commands(photo: Path | None, rounds: int) -> None:
         for command, path in jobs:
             options = "-o", folder / "out", "--overwrite", "-q"
             script = Path(__file__).with_name("kernel_seconds.py")
-            wall, printed = median_run(script, command, path, *options)
-            share = float(printed) / wall
+            wall = median_run("-m", "oslo_ext", command, path, *options)[0]
+            share = float(_run(script, command, path, *options)[1]) / wall
             print(f"oslo-ext {command} {path.name}: {wall:.2f} s, {share:.0%} in convolutions")

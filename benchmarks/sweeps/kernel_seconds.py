@@ -1,27 +1,20 @@
 """Runs `oslo-ext` with these arguments, and then prints the seconds spent in convolutions."""
 
-import sys
+import atexit
+import runpy
 import time
 
-from oslo_ext import cli
+from oslo_ext.ops import native
+
+conv, seconds = native.module.conv, []
 
 
-def main() -> int:
-    from oslo_ext.ops import native
-
-    conv, seconds = native.module.conv, []
-
-    def timed(*args: object) -> None:
-        start = time.perf_counter()
-        conv(*args)
-        seconds.append(time.perf_counter() - start)
-
-    native.module.conv = timed
-    status = command()
-    print(sum(seconds))
-    return status
+def timed(*args: object) -> None:
+    start = time.perf_counter()
+    conv(*args)
+    seconds.append(time.perf_counter() - start)
 
 
-if __name__ == "__main__":
-    command, cli.main = cli.main, main  # so that torch is imported as the command imports it
-    sys.exit(cli.program())
+native.module.conv = timed
+atexit.register(lambda: print(sum(seconds)))
+runpy.run_module("oslo_ext", run_name="__main__")

@@ -12,11 +12,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..atomic import remove_partial_files_of
+from ..atomic import check_free, remove_partial_files_of
 from ..jobs.outcome import Outcome
 from .console import describe, note, quiet_libraries, report_error, warn
 from .options import add_run_arguments
-from .tasks import Task, check_free, check_input, plan
+from .tasks import Task, check_input, plan
 
 
 class Item(Protocol):

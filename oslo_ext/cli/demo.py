@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ..atomic import check_folder, check_free
 from .console import say
 from .options import add_run_arguments, non_negative
-from .tasks import check_folder, check_free
 
 EXAMPLES = """\
 oslo-ext demo

@@ -5,7 +5,7 @@ of 255. Maps that are not 8-bit are first scaled to that peak, and holes are fir
 """
 
 import argparse
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -34,50 +34,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
 
 
-def _networks(files: list[Path] | None) -> dict[str, Any]:
-    from ..models.pcnn import PCNN
-
-    if files is None:
-        shipped, twin = PCNN.pretrained(), PCNN.pretrained(bilateral=False)
-        papers = {"SRCNN": shipped.first, "PCNN": twin, "PCNN with bilateral": shipped}
-        return {**papers, "PCNN for sensors": PCNN.for_sensors(), "the default": None}
-    models = {str(path): PCNN.load(path) for path in files}
-    return {f"SRCNN of {files[0]}": models[str(files[0])].first, **models}
-
-
 def run(args: argparse.Namespace) -> int:
     if args.sigma == 0:
         raise ValueError("--sigma must be more than 0")
 
-    import numpy as np
-
-    from ..evaluation import depth_scores as scores
-    from ..jobs.depth import denoise_depth
+    from ..data.depth.maps import read_clean_maps
+    from ..evaluation import depth_scores
     from ..jobs.devices import pick_device
-    from ..training.depth import read_clean_maps
+    from ..models.pcnn import PCNN
 
-    device, networks = pick_device(args.device), _networks(args.weights)
-    maps = read_clean_maps(args.maps)
-    if args.tune_on:
-        width = round(fmean(clean.shape[1] for clean in maps.values()))
-        tuning = scores.tuning_crops(read_clean_maps(args.tune_on).values(), width)
+    device, maps = pick_device(args.device), read_clean_maps(args.maps)
+    networks: Mapping[str, Any]
+    if args.weights:
+        models = {str(path): PCNN.load(path) for path in args.weights}
+        networks = {f"SRCNN of {args.weights[0]}": models[str(args.weights[0])].first, **models}
     else:
-        tuning = scores.generated_crops()
-    filters = scores.tuned_filters(tuning, args.sigma)
+        networks = depth_scores.shipped_networks()
+    if args.tune_on:
+        tuning = depth_scores.tuning_crops(read_clean_maps(args.tune_on).values(), maps.values())
+    else:
+        tuning = depth_scores.generated_crops()
+    filters = depth_scores.tuned_filters(tuning, args.sigma)
+    told = None if args.estimate else args.sigma
+    denoisers = {name: depth_scores.as_filter(one, told, device) for name, one in networks.items()}
 
-    def denoise(model: Any, noisy: np.ndarray) -> np.ndarray:
-        sigma, valid = None if args.estimate else args.sigma, np.ones(noisy.shape, bool)
-        return denoise_depth(noisy, sigma, valid, model=model, device=device)
-
-    methods = {**filters, **{name: partial(denoise, model) for name, model in networks.items()}}
+    methods: dict[str, depth_scores.Filter] = {**filters, **denoisers}
     title, columns = f"PSNR at sigma {args.sigma:g}", [*(Path(name).stem for name in maps), "mean"]
     width = max(map(len, [title, *methods]))
     say(title.ljust(width) + "".join(f" {name:>8}" for name in columns))
     for name, method in methods.items():
-        row = [
-            scores.psnr(method(scores.with_noise(clean, args.sigma, seed)), clean)
-            for seed, clean in enumerate(maps.values())
-        ]
+        row = depth_scores.scores(method, maps.values(), args.sigma)
         cells = zip([*row, fmean(row)], columns, strict=True)
         say(name.ljust(width) + "".join(f" {x:{max(len(head), 8)}.2f}" for x, head in cells))
     if not args.quiet:

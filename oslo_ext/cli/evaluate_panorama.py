@@ -15,11 +15,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from .console import say
 from .options import add_run_arguments, non_negative
-from .tasks import check_folder, check_free
 
 EXAMPLES = """\
 oslo-ext evaluate panorama photos/
@@ -67,37 +65,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-class CropFiles:
-    """Where the photos' crops go, checked before any work. Calling it writes one sheet."""
-
-    def __init__(self, folder: Path, photos: Sequence[Path], overwrite: bool) -> None:
-        check_folder(folder, create=True)
-        if folder.exists() and folder.samefile(photos[0].parent):
-            raise ValueError(f"{folder} holds the photos: choose another folder for the crops")
-        self._folder = folder
-        self._paths = {photo: folder / f"{photo.name}.crops.png" for photo in photos}
-        for path in self._paths.values():
-            check_free(path, overwrite)
-
-    def __call__(self, photo: Path, sheet: Any) -> None:
-        from ..files.preview import write_preview
-
-        self._folder.mkdir(parents=True, exist_ok=True)
-        write_preview(self._paths[photo], sheet)
-
-    def legend(self, rows: Sequence[str], sigmas: Sequence[float]) -> str:
-        from ..evaluation.crops import crop_sigma
-
-        columns = ", ".join(["clean", "noisy", *rows])
-        return f"Crops in {self._folder} (sigma {crop_sigma(sigmas):g}, matched): {columns}"
-
-
 def _print_tables(args: argparse.Namespace) -> None:
     from ..data.photos import list_photos
-    from ..evaluation.methods import Networks
     from ..evaluation.protocols import SIGMAS, compare
-    from ..evaluation.sizes import DEFAULT_WIDTH
-    from ..evaluation.tables import format_tables
+    from ..evaluation.protocols.crops import CropFiles
+    from ..evaluation.protocols.methods import Networks
+    from ..evaluation.protocols.sizes import DEFAULT_WIDTH
+    from ..evaluation.protocols.tables import format_tables
     from ..models.planar import load_denoiser
 
     photos = list_photos(args.photos)
@@ -122,25 +96,15 @@ def _print_tables(args: argparse.Namespace) -> None:
 
 
 def _print_scores(args: argparse.Namespace, sigmas: Sequence[float]) -> None:
-    from tqdm import tqdm
-
-    from ..data.photos import list_photos, read_panorama
-    from ..evaluation.panorama_scores import SCORE_WIDTH, panorama_score
+    from ..data.photos import list_photos
+    from ..evaluation.panorama_scores import score_photos
     from ..jobs.panorama import denoise_panorama
     from ..models.planar import load_denoiser
 
     paths = list_photos(args.photos)
     model = load_denoiser(args.weights) if args.weights else None
     denoise = partial(denoise_panorama, model=model, device=args.device)
-    rows = {}
-    for seed, path in enumerate(tqdm(paths, leave=False, disable=args.quiet or None)):
-        clean = read_panorama(path, SCORE_WIDTH)
-        rows[path.name] = [
-            panorama_score(
-                clean, sigma, seed, partial(denoise, sigma=None if args.estimate else sigma / 255)
-            )
-            for sigma in sigmas
-        ]
+    rows = score_photos(paths, sigmas, denoise, estimate=args.estimate, progress=not args.quiet)
     rows["mean"] = [fmean(column) for column in zip(*rows.values(), strict=True)]
     width = max(map(len, ["WS-PSNR at sigma", *rows]))
     say("WS-PSNR at sigma".ljust(width) + "".join(f" {sigma:6g}" for sigma in sigmas))

@@ -3,11 +3,11 @@
 import argparse
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ..atomic import check_folder
 from .console import warn
 
 _PREVIEW_ENDING = ".preview.png"
@@ -74,32 +74,12 @@ def _check_distinct(tasks: list[Task]) -> None:
             taken[key] = task
 
 
-def check_folder(folder: Path, *, create: bool) -> None:
-    """Refuses a folder that files cannot be written to."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise ValueError(f"{nearest} is a file, but the output needs it to be a folder")
-    if nearest != folder and not create:
-        raise ValueError(f"the folder {folder} does not exist: create it first")
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise ValueError(f"cannot write to {nearest} ({error.strerror}): choose another") from error
-
-
 def check_input(path: Path) -> None:
     """Refuses what is not a plain file: opening a pipe would wait for ever."""
     if path.is_dir():
         os.listdir(path)  # raises what kept it from being searched
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError(f"{path} is not a plain file: save it as one")
-
-
-def check_free(path: Path, overwrite: bool) -> None:
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} exists and is not a plain file: choose another output")
-    if os.path.lexists(path) and not overwrite:
-        raise ValueError(f"{path} exists: add --overwrite to replace it")
 
 
 def _names_a_folder(text: str) -> bool:

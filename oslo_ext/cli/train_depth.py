@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
+    from ..data.depth.maps import read_clean_maps
     from ..jobs.devices import pick_device
     from ..models.pcnn import PCNN
     from ..training import depth
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         else PCNN(first, second, not args.no_bilateral)
     )
     trainer = depth.DepthTrainer(
-        depth.read_clean_maps(args.maps),
+        read_clean_maps(args.maps),
         pick_device(args.device),
         batch_size=args.batch,
         patch_size=args.patch,

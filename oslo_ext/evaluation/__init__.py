@@ -1,1 +1,1 @@
-"""The SphereDRUNet paper's comparison of denoising on the sphere and on projections."""
+"""Scores the denoisers on clean data to which noise is added."""

@@ -4,19 +4,24 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import product
+from statistics import fmean
 
 import cv2
 import numpy as np
 import torch
 
-from ..data.depth_scenes import Dice, generated_scenes
+from ..data.depth.scenes import Dice, generated_scenes
 from ..data.draws import with_noise
 from ..functional.bilateral import bilateral_filter
+from ..jobs.depth import denoise_depth
 from ..metrics import decibels
+from ..models.pcnn import PCNN
+from ..models.srcnn import DepthDenoiser
 
 Filter = Callable[[np.ndarray], np.ndarray]
 
 _TUNING_SIZE = 384
+_VALIDATION_SIGMA, _VALIDATION_SIZE = 20, 512
 
 
 def psnr(result: np.ndarray, clean: np.ndarray) -> float:
@@ -28,7 +33,7 @@ def _gaussian(noisy: np.ndarray, width: float) -> np.ndarray:
 
 
 def _median(noisy: np.ndarray, size: int) -> np.ndarray:
-    # OpenCV's wide medians take 8 bits. Rounding and clipping first does as much to the result.
+    # OpenCV's wide medians take only 8 bits. A median of rounded values is the rounded median.
     return cv2.medianBlur(noisy.round().clip(0, 255).astype(np.uint8), size).astype(np.float32)
 
 
@@ -59,9 +64,10 @@ def tuned_filters(tuning: list[np.ndarray], sigma: float) -> dict[str, partial[n
     return {name: max(choices, key=score) for name, choices in candidates.items()}
 
 
-def tuning_crops(maps: Iterable[np.ndarray], width: int) -> list[np.ndarray]:
-    """A crop from anywhere in each map, resized to `width` so that edges are as dense as in the
-    maps to be scored."""
+def tuning_crops(maps: Iterable[np.ndarray], scored: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """A crop from anywhere in each of `maps`. They are first resized to the width of the maps to be
+    `scored`, so that their edges are as dense."""
+    width = round(fmean(depth.shape[1] for depth in scored))
     crops, random = [], np.random.default_rng(0)
     for depth in maps:
         size = (width, max(round(len(depth) * width / depth.shape[1]), 1))
@@ -77,6 +83,36 @@ def generated_crops(count: int = 12) -> list[np.ndarray]:
     return [64 + 128 * (one - one.min()) / (np.ptp(one) or 1) for one in scenes]
 
 
-def middle(depth: np.ndarray, size: int) -> np.ndarray:
-    top, left = (max(length - size, 0) // 2 for length in depth.shape)
-    return depth[top : top + size, left : left + size].copy()
+def shipped_networks() -> dict[str, DepthDenoiser | None]:
+    """The rows of the table. None leaves the choice to `denoise_depth`."""
+    shipped, twin = PCNN.pretrained(), PCNN.pretrained(bilateral=False)
+    papers = {"SRCNN": shipped.first, "PCNN": twin, "PCNN with bilateral": shipped}
+    return {**papers, "PCNN for sensors": PCNN.for_sensors(), "the default": None}
+
+
+def as_filter(model: DepthDenoiser | None, sigma: float | None, device: torch.device) -> Filter:
+    """`denoise_depth` with every pixel valid, since noise may push a depth below zero."""
+    return lambda noisy: denoise_depth(
+        noisy, sigma, np.ones(noisy.shape, bool), model=model, device=device
+    )
+
+
+def scores(method: Filter, maps: Iterable[np.ndarray], sigma: float) -> list[float]:
+    """The PSNR on each clean map. Every method gets the same noise."""
+    return [psnr(method(with_noise(clean, sigma, seed)), clean) for seed, clean in enumerate(maps)]
+
+
+class Validation:
+    """Scores a network during training, on the middle of one map, which stays on the device."""
+
+    def __init__(self, depth: np.ndarray, device: torch.device) -> None:
+        self._peak = 255 / _VALIDATION_SIGMA  # the networks work in units of the noise
+        top, left = (max(length - _VALIDATION_SIZE, 0) // 2 for length in depth.shape)
+        middle = depth[top : top + _VALIDATION_SIZE, left : left + _VALIDATION_SIZE]
+        clean = torch.from_numpy(middle * (self._peak / depth.max())).float()[None, None]
+        noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
+        self._noisy, self._clean = (clean + noise).to(device), clean.to(device)
+
+    def psnr(self, model: DepthDenoiser) -> float:
+        error = model.denoise(self._noisy) - self._clean
+        return decibels(error.square().mean().item(), self._peak)

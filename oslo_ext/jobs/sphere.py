@@ -14,7 +14,7 @@ from ..ops.recycling import recycled_signals
 from .arrays import check_sigma
 from .blocks import Block, cut
 from .devices import placed_on, shipped_on
-from .panorama.noise_map import for_each_pixel
+from .noise_map import for_each_pixel
 
 _CPU_BYTES = 2 << 30  # for the network's features
 _MAX_PIXELS = 52_000_000  # whose plans still fit their cache

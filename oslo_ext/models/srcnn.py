@@ -29,7 +29,7 @@ from ..ops.conv.kernel_choice import choose_conv_kernel
 from ..ops.layout import empty_signal
 from ..ops.recycling import recycled_signals
 from ..ops.windows import FEATURES, PLANES, WINDOW, windows
-from .stored import StoredModel
+from .stored import SHIPPED, StoredModel, read_weights
 
 _ROUGH_FILTER = (7, 2.0, 2.5)  # makes the first estimate: window, sigma_space, sigma_range
 _OUTPUT_SCALE = 0.1  # corrections are this small, and Adam's steps are not scaled to them
@@ -94,9 +94,9 @@ class SRCNN(DepthDenoiser):
     @classmethod
     def pretrained(cls) -> "SRCNN":
         """The first network of the shipped PCNN."""
-        from .pcnn import PCNN
-
-        return PCNN.pretrained().first.requires_grad_()
+        config, tensors = read_weights(SHIPPED / "pcnn.safetensors", "pcnn")
+        first = {k.removeprefix("first."): v for k, v in tensors.items() if k.startswith("first.")}
+        return cls.with_tensors({"layers": config["first"]}, first)
 
     def denoise(self, noisy: Tensor) -> Tensor:
         return self.correct(bilateral_filter(noisy, *_ROUGH_FILTER), noisy)

@@ -30,6 +30,24 @@ def _check_finite(tensors: dict[str, torch.Tensor]) -> None:
             )
 
 
+def read_weights(
+    path: str | os.PathLike[str], model: str
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The arguments and the float32 tensors in a weight file, which must hold this `model`."""
+    refuse_folder(path)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["oslo_ext"])
+            tensors = {name: file.get_tensor(name).float() for name in list(file.keys())}
+    except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is not a whole oslo_ext weight file ({error})") from error
+    if header["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"{path} was written by a later oslo_ext: upgrade to read it")
+    if header["model"] != model:
+        raise ValueError(f"{path} holds {header['model']} weights, not {model} weights")
+    return header["config"], tensors
+
+
 class StoredModel(nn.Module):
     """A model that `type(self)(**self.config)` builds again."""
 
@@ -49,18 +67,7 @@ class StoredModel(nn.Module):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The model in a file that `save` wrote: on the CPU, in float32, in evaluation mode."""
-        refuse_folder(path)
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {})["oslo_ext"])
-                tensors = {name: file.get_tensor(name).float() for name in list(file.keys())}
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise ValueError(f"{path} is not a whole oslo_ext weight file ({error})") from error
-        if header["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"{path} was written by a later oslo_ext: upgrade to read it")
-        if header["model"] != cls.stored_as:
-            raise ValueError(f"{path} holds {header['model']} weights, not {cls.stored_as} weights")
-        return cls.with_tensors(header["config"], tensors)
+        return cls.with_tensors(*read_weights(path, cls.stored_as))
 
     @classmethod
     def with_tensors(cls, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Self:

@@ -1,6 +1,9 @@
 """Checkpoints: safetensors with a format version, written whole or not at all."""
 
 import json
+import reprlib
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,14 @@ from ..atomic import atomic_path
 
 FORMAT_VERSION = 1
 _KEY = "oslo_ext_checkpoint"
+
+
+def defaults_of(settings: Any) -> dict[str, Any]:
+    """The default of each field of a dataclass that has one."""
+    made = {
+        one.name: one.default_factory() for one in fields(settings) if callable(one.default_factory)
+    }
+    return made | {one.name: one.default for one in fields(settings) if one.default is not MISSING}
 
 
 def save_checkpoint(
@@ -29,9 +40,14 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any]
+    path: Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    settings: Mapping[str, Any],
+    defaults: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Restores the model and the optimiser, and returns the notes. Their "settings" must match."""
+    """Restores the model and the optimiser, and returns the notes, whose "settings" must match.
+    A setting that is newer than the checkpoint counts as its value in `defaults`, or as None."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             notes = json.loads((file.metadata() or {})[_KEY])
@@ -40,11 +56,13 @@ def load_checkpoint(
         raise ValueError(f"{path} is not a whole oslo_ext checkpoint ({error})") from error
     if notes["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a later oslo_ext: upgrade to read it")
-    wanted, saved = json.loads(json.dumps(settings)), notes["settings"]
-    if changed := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:
+    wanted, assumed = json.loads(json.dumps([settings, defaults]))  # tuples become lists
+    saved = {name: assumed.get(name) for name in wanted} | notes["settings"]
+    if changed := [name for name in saved if wanted.get(name) != saved[name]]:
+        told = ", ".join(f"{name} was {reprlib.repr(saved[name])}" for name in changed)
         raise ValueError(
-            f"{path} belongs to a run with other settings ({', '.join(changed)}): repeat them to "
-            "resume it, or train into another folder"
+            f"{path} belongs to a run with other settings ({told}): repeat them to resume it, "
+            "or train into another folder"
         )
 
     def under(prefix: str) -> dict[str, torch.Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
 from ..atomic import atomic_path, remove_partial_files
-from .checkpoint import load_checkpoint, save_checkpoint
+from .checkpoint import defaults_of, load_checkpoint, save_checkpoint
 from .recipe import Recipe
 from .step import Loss, Step
 
@@ -24,7 +24,7 @@ _STEPS_BETWEEN_WAITS = {"cpu": 1, "cuda": 50}  # reading the loss or the clock w
 _BLOWN_UP = 1000  # times the first loss
 _PATIENCE = 10  # readings of such a loss in a row; one bad batch is skipped, and is no divergence
 
-Row = dict[str, float]
+Entry = dict[str, float]
 
 
 def train(
@@ -37,9 +37,10 @@ def train(
     *,
     validate: Callable[[Any], Mapping[str, float]] | None = None,
     settings: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
     progress: bool = True,
-) -> list[Row]:
-    """Trains `model` in place on `device`, and returns the rows of the log.
+) -> list[Entry]:
+    """Trains `model` in place on `device`, and returns the entries of the log.
 
     A checkpoint in `folder` is resumed. Under torchrun every process draws the same batch and takes
     its share of it; only the one for which `is_leader()` holds writes files. Training that diverges
@@ -53,16 +54,20 @@ def train(
             not wait for the GPU, copy from the host or branch on values.
         validate: `validate(model)` gives named figures for the log.
         settings: whatever else defines the run, as JSON values. A checkpoint must match them.
+        defaults: for a setting that was added later, the value that older checkpoints ran with.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     settings = {**asdict(recipe), **(settings or {})}
     del settings["report_seconds"], settings["cuda_graph"]
+    defaults = {**defaults_of(recipe), **(defaults or {})}
     with _processes(device):
         update = Step(model.to(device).train(), loss, recipe, device)
-        log: list[Row] = []
+        log: list[Entry] = []
         if (folder / CHECKPOINT_NAME).exists():
-            notes = load_checkpoint(folder / CHECKPOINT_NAME, model, update.optimizer, settings)
+            notes = load_checkpoint(
+                folder / CHECKPOINT_NAME, model, update.optimizer, settings, defaults
+            )
             log = notes["log"]
         if is_leader():
             remove_partial_files(folder)
@@ -79,7 +84,7 @@ def train(
         watch = _DivergenceWatch(log[0]["loss"] if log else math.nan)
         with bar:
             while recipe.progress(step, seconds) < 1:
-                # From now, or a validation longer than that would leave one step to each report.
+                # Counted from now, so that a slow validation does not use up the time for steps.
                 first, due = step, _seconds_since(start, device) + recipe.report_seconds
                 total = torch.zeros((), device=device)
                 while True:
@@ -167,7 +172,7 @@ def _mean_of_processes(value: Tensor) -> float:
 
 
 def _seconds_since(start: float, device: torch.device) -> float:
-    """By the process that comes last, so that all take the same decisions."""
+    """On the slowest process's clock, so that all processes take the same decisions."""
     seconds = torch.tensor(time.monotonic() - start, dtype=torch.float64)
     if distributed.is_initialized():
         seconds = seconds.to(device)
@@ -175,7 +180,7 @@ def _seconds_since(start: float, device: torch.device) -> float:
     return seconds.item()
 
 
-def _validated(model: nn.Module, validate: Callable[[Any], Mapping[str, float]] | None) -> Row:
+def _validated(model: nn.Module, validate: Callable[[Any], Mapping[str, float]] | None) -> Entry:
     if validate is None:
         return {}
     with torch.no_grad():
@@ -184,8 +189,8 @@ def _validated(model: nn.Module, validate: Callable[[Any], Mapping[str, float]] 
     return figures
 
 
-def _write_log(path: Path, log: list[Row]) -> None:
+def _write_log(path: Path, log: list[Entry]) -> None:
     with atomic_path(path) as partial, partial.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in log for name in row)))
+        writer = csv.DictWriter(file, list(dict.fromkeys(name for entry in log for name in entry)))
         writer.writeheader()
         writer.writerows(log)

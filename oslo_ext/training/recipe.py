@@ -8,6 +8,8 @@ from dataclasses import dataclass
 class Recipe:
     """AdamW, which with no weight decay is Adam, or Muon.
 
+    A new field needs a default that keeps the old behaviour, for old checkpoints resume with it.
+
     Attributes:
         steps: updates to make.
         seconds: if given, the run lasts this long whatever `steps` is, and the clock drives the

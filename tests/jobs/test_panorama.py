@@ -8,8 +8,8 @@ import torch
 from oslo_ext import SphereDRUNet, View, denoise_panorama, reorder
 from oslo_ext.jobs import panorama
 from oslo_ext.jobs.blocks import cut
+from oslo_ext.jobs.noise_map import for_each_pixel, resampled_noise
 from oslo_ext.jobs.panorama import estimate_sigma
-from oslo_ext.jobs.panorama.noise_map import for_each_pixel, resampled_noise
 from oslo_ext.jobs.sphere import denoise_sphere
 
 DTYPES = ["u1", "u2", ">u2", "i2", "i8", "f2", "f4", "f8"]

@@ -7,8 +7,9 @@ import torch
 
 from oslo_ext import PCNN, SRCNN
 from oslo_ext.cli import main
-from oslo_ext.data import depth_sensors
-from oslo_ext.data.depth_scenes import Dice, RealScenes
+from oslo_ext.data.depth import sensors
+from oslo_ext.data.depth.maps import read_clean_maps
+from oslo_ext.data.depth.scenes import Dice, RealScenes
 from oslo_ext.evaluation import depth_scores
 from oslo_ext.training import depth
 from oslo_ext.training.depth.batches import DepthBatches
@@ -35,7 +36,7 @@ def maps(tmp_path):
 
 
 def test_maps_are_filled_and_scaled(maps):
-    read = depth.read_clean_maps(maps)
+    read = read_clean_maps(maps)
     assert np.array_equal(read["large.png"], disc(56))
     np.testing.assert_allclose(read["small.png"], disc() * (255 / 180), rtol=1e-6)
 
@@ -61,12 +62,12 @@ def test_batches_have_unit_noise_holes_and_steps_of_every_height():
 @pytest.mark.parametrize(
     ("sensor", "correlation", "terraced"),
     [
-        (depth_sensors.white_noise, (-0.05, 0.05), False),
-        (depth_sensors.structured_light, (0.3, 0.8), True),
-        (depth_sensors.block_matching, (0.7, 1), False),
-        (depth_sensors.whole_pixel_stereo, (0.4, 0.9), True),
-        (depth_sensors.time_of_flight, (0.3, 0.8), False),
-        (depth_sensors.coarser_scale, (0.5, 0.9), False),
+        (sensors.white_noise, (-0.05, 0.05), False),
+        (sensors.structured_light, (0.3, 0.8), True),
+        (sensors.block_matching, (0.7, 1), False),
+        (sensors.whole_pixel_stereo, (0.4, 0.9), True),
+        (sensors.time_of_flight, (0.3, 0.8), False),
+        (sensors.coarser_scale, (0.5, 0.9), False),
     ],
 )
 def test_each_sensor_has_its_own_kind_of_noise(sensor, correlation, terraced):
@@ -82,7 +83,7 @@ def test_each_sensor_has_its_own_kind_of_noise(sensor, correlation, terraced):
 def test_training_improves_and_leaves_the_first_network_frozen(name, maps, tmp_path):
     if name == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")
-    clean = depth.read_clean_maps(maps)
+    clean = read_clean_maps(maps)
     trainer = depth.DepthTrainer(clean, torch.device(name), batch_size=6, patch_size=20)
     first, (noisy, truth) = SRCNN(3).to(name), DepthBatches([disc()], 16, 24, torch.device(name))(0)
     before = depth.euclidean_loss(first.denoise(noisy), noisy, truth).item()
@@ -149,4 +150,4 @@ def test_bad_settings_are_refused_before_training(maps, tmp_path, capsys, extra,
 
 def test_an_empty_folder_is_named(tmp_path):
     with pytest.raises(ValueError, match="holds no depth maps"):
-        depth.read_clean_maps(tmp_path)
+        read_clean_maps(tmp_path)

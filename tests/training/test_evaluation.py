@@ -6,10 +6,10 @@ from samples import load, save
 
 from oslo_ext import SphereDRUNet
 from oslo_ext.cli import main
-from oslo_ext.evaluation.methods import Networks, outcomes
-from oslo_ext.evaluation.projections import CUBE, from_cube, views
 from oslo_ext.evaluation.protocols import compare
-from oslo_ext.evaluation.sizes import Sizes
+from oslo_ext.evaluation.protocols.methods import Networks, attempts
+from oslo_ext.evaluation.protocols.projections import CUBE, from_cube, views
+from oslo_ext.evaluation.protocols.sizes import Sizes
 
 
 def scene(width, seed=0):
@@ -59,8 +59,8 @@ def test_a_cubemap_projects_back():
 def test_each_network_gets_the_range_that_it_was_trained_on(width, channels, residual):
     model, clean, lowest = identity(channels, residual), centred(width), []
     model.register_forward_pre_hook(lambda _, inputs: lowest.append(inputs[0].min()))
-    made = list(outcomes(pair(model), clean, torch.randn_like(clean), 1 / 255, Sizes.of(128)))
-    assert [outcome.row for outcome in made] == ["sphere", "ERP", "cubemap"]
+    made = list(attempts(pair(model), clean, torch.randn_like(clean), 1 / 255, Sizes.of(128)))
+    assert [attempt.row for attempt in made] == ["sphere", "ERP", "cubemap"]
     assert [bool(low < 0) for low in lowest] == [residual] * 3
     assert all((result - truth).abs().mean() < 0.03 for _, result, truth in made)
 

@@ -13,11 +13,11 @@ from ...ops.resample import photo_to_sphere, sphere_to_photo
 from ..arrays import Normalised, download, fill_holes, real_array, upload
 from ..blocks import MARGIN, Block
 from ..devices import pick_device
+from ..noise_map import resampled_noise
 from ..outcome import Outcome, Report, tell
 from ..sphere import bounded, check_levels, denoise_sphere, model_on, nside_step
 from .linear_light import in_compressed_range
 from .noise import photo_noise
-from .noise_map import resampled_noise
 from .padding import inside_padding
 
 __all__ = ["MAX_WIDTH", "View", "denoise_panorama", "estimate_sigma", "fitted_nside"]

@@ -1,6 +1,5 @@
 """Trains the progressive CNN: the first network alone, then the second behind it."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...atomic import remove_partial_files
-from ...evaluation.depth_scores import middle
-from ...files.depth import SUFFIXES, read_depth
-from ...jobs.depth.holes import default_valid, nearest_valid
-from ...metrics import decibels
+from ...evaluation.depth_scores import Validation
 from ...models.pcnn import PCNN
 from ...models.srcnn import SRCNN, DepthDenoiser
 from ..loop import train
@@ -24,32 +20,15 @@ RECIPE = Recipe(
     steps=50_000, learning_rate=1.5e-3, warmup_steps=200, betas=(0.9, 0.99), clip_norm=2
 )
 BATCH_SIZE, PATCH_SIZE = 24, 96
-_VALIDATION_SIGMA, _VALIDATION_SIZE = 20, 512
-
-
-def read_clean_maps(folder: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The depth maps in a folder by name, as float32, with holes filled from the nearest pixel.
-    Those that are not 8-bit are scaled to a largest value of 255."""
-    maps = {}
-    for path in sorted(Path(folder).iterdir()):
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith("."):
-            stored = read_depth(path).values
-            depth = np.asarray(stored, np.float32)
-            if not (valid := default_valid(stored) & np.isfinite(depth)).any():
-                raise ValueError(f"{path} has no finite, positive depth")
-            scale = 1 if stored.dtype == np.uint8 else 255 / depth[valid].max()
-            maps[path.name] = nearest_valid(depth, valid)[0] * scale
-    if not maps:
-        raise ValueError(f"{folder} holds no depth maps ({', '.join(SUFFIXES)})")
-    return maps
+_LARGE_ERROR = 0.03  # a mean square, in units of the noise's variance
 
 
 def euclidean_loss(estimate: Tensor, noisy: Tensor, clean: Tensor) -> Tensor:
-    """Each patch's mean squared error outside its holes. Above 0.03 it counts by its logarithm,
-    or the few patches with high steps and steep slopes would drown all others."""
+    """Each patch's mean squared error outside its holes. A large one counts by its logarithm, so
+    that the few patches with high steps and steep slopes do not drown all others."""
     valid = noisy.isfinite()
     squares = torch.where(valid, estimate - clean, 0.0).square().sum((1, 2, 3))
-    return torch.log1p(squares / valid.sum((1, 2, 3)).clamp(min=1) / 0.03).mean()
+    return torch.log1p(squares / valid.sum((1, 2, 3)).clamp(min=1) / _LARGE_ERROR).mean()
 
 
 class DepthTrainer:
@@ -84,10 +63,7 @@ class DepthTrainer:
             "seed": seed,
             "start": start,
         }
-        whole = maps[held_out] * (255 / _VALIDATION_SIGMA / maps[held_out].max())
-        clean = torch.from_numpy(middle(whole, _VALIDATION_SIZE)).float()[None, None]
-        noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
-        self._validation = (clean + noise).to(device), clean.to(device)
+        self._validation = Validation(maps[held_out], device)
 
     def train_first(self, networks: Sequence[SRCNN], recipe: Recipe, folder: Path) -> None:
         def loss(models: nn.ModuleList, noisy: Tensor, clean: Tensor) -> Tensor:
@@ -116,12 +92,7 @@ class DepthTrainer:
         folder: Path,
     ) -> None:
         def validate(_: nn.Module) -> dict[str, float]:
-            noisy, clean = self._validation
-            errors = [(model.denoise(noisy) - clean).square().mean() for model in networks]
-            return {
-                f"psnr {name_of(model)}": decibels(error.item(), 255 / _VALIDATION_SIGMA)
-                for model, error in zip(networks, errors, strict=True)
-            }
+            return {f"psnr {name_of(model)}": self._validation.psnr(model) for model in networks}
 
         self._batches.seed += 1  # each stage gets patches of its own
         settings = {**self._settings, "networks": [name_of(model) for model in networks]}

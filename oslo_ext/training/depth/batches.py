@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data import depth_sensors as sensors
-from ...data.depth_scenes import Dice, RealScenes, generated_scenes, slopes
+from ...data.depth import sensors
+from ...data.depth.scenes import Dice, RealScenes, generated_scenes, slopes
 
 SENSOR_SHARE = 0.5  # of the patches; the others get white noise
 _SENSORS = {

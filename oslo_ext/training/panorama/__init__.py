@@ -18,6 +18,7 @@ from ...data.views import MOSAIC_PHOTOS, random_mosaic, random_view
 from ...evaluation.panorama_scores import panorama_score
 from ...jobs.panorama import denoise_panorama
 from ...models.drunet import SphereDRUNet
+from ..checkpoint import defaults_of
 from ..loop import is_leader, train
 from ..recipe import Recipe
 from .pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair, paper_pair
@@ -196,6 +197,7 @@ def train_panorama(
         device,
         validate=validate if scenes else None,
         settings=settings,
+        defaults=defaults_of(preset),
         progress=progress,
     )
     if is_leader():

@@ -10,14 +10,14 @@ from ...data.camera import photograph
 from ...data.draws import Draws
 from ...data.views import random_sky
 from ...geometry.view import View
+from ...jobs.noise_map import for_each_pixel, resampled_noise
 from ...jobs.panorama.noise import photo_noise
-from ...jobs.panorama.noise_map import for_each_pixel, resampled_noise
 from ...ops.resample import photo_to_sphere
 
 # A pair is float32 (pixels, 7), in xy order.
 NOISY, CLEAN, NOISE_MAP = slice(0, 3), slice(3, 6), slice(6, 7)
 
-Scene = Callable[[int, float, Draws], Tensor]  # from a width and a zoom: see panorama_views.py
+Scene = Callable[[int, float, Draws], Tensor]  # from a width and a zoom: see data/views.py
 
 _KINDS = {"white": 0.5, "camera": 0.32, "on the sphere": 0.1, "clean": 0.07, "blank": 0.01}
 _GREY_SHARE = 0.09

@@ -1,4 +1,4 @@
-"""Scores every method on a folder's photos, in two protocols.
+"""The SphereDRUNet paper's comparison of the sphere with planar projections, in two protocols.
 
 paper    noise is added at high resolution; each method is scored on its own resampled grid
 matched  all methods get one noisy equirectangular image, and are scored on its grid
@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ..data.draws import Draws
-from ..data.photos import read_panorama
-from ..jobs.devices import pick_device
-from ..metrics import icosahedron_points, s_psnr, ws_psnr
+from ...data.draws import Draws
+from ...data.photos import read_panorama
+from ...jobs.devices import pick_device
+from ...metrics import icosahedron_points, s_psnr, ws_psnr
 from .crops import crop_sheet, crop_sigma
-from .methods import MID_GREY, Networks, Outcome, outcomes
+from .methods import MID_GREY, Attempt, Networks, attempts
 from .projections import resized
 from .sizes import DEFAULT_WIDTH, Sizes
 
@@ -73,13 +73,13 @@ def compare(
             for protocol, sigma in trials:
                 clean = photo if protocol == "paper" else resized(photo, sizes.width)
                 noise = Draws((seed, int(sigma)), device).noise(*clean.shape)
-                made = list(outcomes(networks, clean, noise, sigma / 255, sizes))
-                for outcome, figures in zip(made, threads.map(_figures, made), strict=True):
+                made = list(attempts(networks, clean, noise, sigma / 255, sizes))
+                for attempt, figures in zip(made, threads.map(_figures, made), strict=True):
                     for metric, figure in zip(METRICS, figures, strict=True):
-                        scores[protocol, metric, outcome.row, sigma].append(figure)
+                        scores[protocol, metric, attempt.row, sigma].append(figure)
                 if on_crops and (protocol, sigma) == ("matched", crop_sigma(sigmas)):
                     inputs = [clean, clean + sigma / 255 * noise]
-                    on_crops(path, crop_sheet(inputs + [outcome.result for outcome in made]))
+                    on_crops(path, crop_sheet(inputs + [attempt.result for attempt in made]))
                 bar.update()
     return Comparison(networks.rows, sigmas, all_sizes, dict(scores))
 
@@ -97,10 +97,10 @@ def photo_sizes(photos: Sequence[Path], width: int, step: int = 8) -> list[Sizes
     return sizes
 
 
-def _figures(outcome: Outcome) -> tuple[float, float]:
-    order = "xy" if outcome.truth.dim() == 2 else None
+def _figures(attempt: Attempt) -> tuple[float, float]:
+    order = "xy" if attempt.truth.dim() == 2 else None
     result, truth = (
         (x + MID_GREY).clamp(0, 1).movedim(0, 0 if order else 2).cpu().numpy()
-        for x in (outcome.result, outcome.truth)
+        for x in (attempt.result, attempt.truth)
     )
     return ws_psnr(result, truth, order=order), s_psnr(result, truth, order=order)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..data.draws import constant
+from ...data.draws import constant
 
 # Each face's right, down and forward directions.
 CUBE = np.array([np.roll(np.diag([s, 1, s]), k, 1) for s in (1, -1) for k in range(3)])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import product
 from statistics import fmean
 
-from .protocols import METRICS, PROTOCOLS, Comparison
+from . import METRICS, PROTOCOLS, Comparison
 
 
 def format_tables(comparison: Comparison) -> str:

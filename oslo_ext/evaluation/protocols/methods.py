@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.resample import equirectangular_to_healpix
-from ..geometry.grid import Grid
-from ..geometry.plane import plane
-from ..jobs.panorama import denoise_panorama
-from ..jobs.panorama.noise_map import for_each_pixel, resampled_noise
-from ..jobs.sphere import model_on, nside_step
-from ..models.drunet import SphereDRUNet
+from ...functional.resample import equirectangular_to_healpix
+from ...geometry.grid import Grid
+from ...geometry.plane import plane
+from ...jobs.noise_map import for_each_pixel, resampled_noise
+from ...jobs.panorama import denoise_panorama
+from ...jobs.sphere import model_on, nside_step
+from ...models.drunet import SphereDRUNet
 from .projections import CUBE, from_cube, resized, views
 from .sizes import Sizes
 
@@ -61,15 +61,17 @@ class Networks:
         return Networks(spherical, planar)
 
 
-class Outcome(NamedTuple):
+class Attempt(NamedTuple):
+    """What the method of one row of the table made of a photo, and what it should have made."""
+
     row: str
     result: Tensor
     truth: Tensor
 
 
-def outcomes(
+def attempts(
     networks: Networks, clean: Tensor, noise: Tensor, sigma: float, sizes: Sizes
-) -> Iterator[Outcome]:
+) -> Iterator[Attempt]:
     """What each method makes of `clean + sigma * noise`. If that is wider than the ERP grid, each
     resamples it to a grid of its own, as in the paper. Otherwise all results are on its grid."""
     noisy, reduced = clean + sigma * noise, clean.shape[2] > sizes.width
@@ -77,15 +79,15 @@ def outcomes(
         if reduced:
             sphere, levels = on_sphere(noisy, sigma, sizes.nside)
             result = _run(model, sphere[None], levels[None], Grid(sizes.nside, "xy"))[0]
-            yield Outcome(row, result, equirectangular_to_healpix(clean, sizes.nside, "xy"))
+            yield Attempt(row, result, equirectangular_to_healpix(clean, sizes.nside, "xy"))
         else:
-            yield Outcome(row, _as_photo(model, noisy, sigma), clean)
+            yield Attempt(row, _as_photo(model, noisy, sigma), clean)
     truth, level = resized(clean, sizes.width), sigma * sizes.width / clean.shape[2]
     for row, model in networks.planar.items():
-        yield Outcome(row, _on_planes(model, resized(noisy, sizes.width)[None], level)[0], truth)
+        yield Attempt(row, _on_planes(model, resized(noisy, sizes.width)[None], level)[0], truth)
     faces, grain = (views(x, CUBE, sizes.cube, 1, 1 + reduced) for x in (noisy, noise))
     faces = _on_planes(next(iter(networks.planar.values())), faces, sigma * float(grain.std()))
-    yield Outcome("cubemap", from_cube(faces, sizes.width), truth)
+    yield Attempt("cubemap", from_cube(faces, sizes.width), truth)
 
 
 def on_sphere(noisy: Tensor, sigma: float, nside: int) -> tuple[Tensor, Tensor]:

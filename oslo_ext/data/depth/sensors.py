@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .depth_scenes import Dice
+from .scenes import Dice
 
 
 def white_noise(clean: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:

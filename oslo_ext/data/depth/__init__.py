@@ -1,0 +1,1 @@
+"""Depth maps to train and score on: real ones, generated ones, and sensors' noise."""
