@@ -6,7 +6,6 @@ from torch.nn.functional import pixel_unshuffle
 
 from ..geometry.conv.stencils import Stencil
 from ..geometry.grid import Grid
-from ..geometry.halo import require_halo_fits
 from ..ops.conv.dense import Conv
 from ..ops.conv.depthwise import depthwise
 from ..ops.layout import as_signal, channels_innermost, in_form_of
@@ -71,7 +70,6 @@ def _convolve(
     relu: bool = False,
 ) -> Tensor:
     """`signal` may also have a time dimension, or be faces. The result has the same form."""
-    require_halo_fits(stencil.halo, source.nside)
     first, second = weight.shape[:2]
     if first == 0 or second == 0:
         raise ValueError(f"the weight {tuple(weight.shape)} has no channels")

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..geometry.grid import MAX_PIXELS, Grid
-from ..geometry.halo import require_corner_rule, require_halo_fits
+from ..geometry.halo import require_corner_rule
 from ..ops.pad import Pad
 from ..ops.registry import run
 from .signals import batched, grid_of
@@ -14,7 +14,7 @@ def sphere_pad(x: Tensor, width: int, grid: Grid | None = None, *, corners: str 
     is nside + 2 width. The faces are channels-last, and a time dimension follows the batch.
 
     Args:
-        width: of the halo, up to nside.
+        width: of the halo. Cells more than nside outside the face are zero.
         corners: what the halo holds where only three faces meet: "zero" or NVIDIA's "fill". A pixel
             that `grid` lacks counts as zero.
     """
@@ -23,7 +23,6 @@ def sphere_pad(x: Tensor, width: int, grid: Grid | None = None, *, corners: str 
     require_corner_rule(corners)
     if width < 0:
         raise ValueError(f"width={width} must not be negative")
-    require_halo_fits(width, grid.nside)
     side = grid.nside + 2 * width
     if 12 * side**2 > MAX_PIXELS:
         raise ValueError(f"twelve faces of nside {grid.nside} have too many cells for one tensor")

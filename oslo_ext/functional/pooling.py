@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..geometry.conv.stencils import Stencil
 from ..geometry.grid import Grid
-from ..geometry.halo import require_halo_fits
 from ..ops.conv.depthwise import Depthwise
 from ..ops.hierarchy import Hierarchy
 from ..ops.layout import as_signal
@@ -32,7 +31,6 @@ def pooling_window(
 def _grids(signal: Tensor, grid: Grid | None, stencil: Stencil, times: int) -> list[str]:
     """The keys of the grids that pooling passes through."""
     grids = [grid_of(signal, grid)]
-    require_halo_fits(stencil.halo, grids[0].nside)
     for _ in range(times):
         grids.append(grids[-1] if stencil.stride == 1 else grids[-1].coarser())
     return [one.key for one in grids]

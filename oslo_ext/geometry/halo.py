@@ -31,14 +31,6 @@ def require_corner_rule(corners: str) -> None:
         raise ValueError(f"corners must be one of {CORNER_RULES}, not {corners!r}")
 
 
-def require_halo_fits(width: int, nside: int) -> None:
-    if width > nside:
-        raise ValueError(
-            f"a halo of {width} pixels does not fit a face of nside {nside}: use a smaller window "
-            "or dilation, or a finer grid"
-        )
-
-
 def halo_cells(grid: Grid, corners: str, face: Tensor, x: Tensor, y: Tensor) -> Cells:
     """The cells at (x, y) in the frame of `face`, inside it or outside. Arguments broadcast.
     Cells more than nside outside are empty."""

@@ -10,7 +10,7 @@ class SphereLayer(nn.Module):
     nn.Sequential, else the whole sphere in NESTED order."""
 
     def __init__(self, *, grid: Grid | None = None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # not that of a planar layer that a subclass also derives from
         self.grid = grid
 
     def _grid(self, passed: Grid | None) -> Grid | None:

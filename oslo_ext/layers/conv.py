@@ -137,7 +137,8 @@ class SphereConv2d(ConvLayer):
         )
 
 
-class SphereConvTranspose2d(ConvLayer):
+# torch's spectral_norm tells by this second base class which dimension holds the outputs.
+class SphereConvTranspose2d(ConvLayer, nn.ConvTranspose2d):  # type: ignore[misc]
     """The adjoint of SphereConv2d, as nn.ConvTranspose2d is. Its grid is the result's.
 
     `output_padding` can only be the one that multiplies a face's side by the stride.
@@ -174,7 +175,7 @@ class SphereConvTranspose2d(ConvLayer):
     def _weight_channels(self) -> tuple[int, int]:
         return self.in_channels, self.out_channels // self.groups
 
-    def forward(self, x: Tensor, grid: Grid | None = None) -> Tensor:
+    def forward(self, x: Tensor, grid: Grid | None = None) -> Tensor:  # type: ignore[override]
         return sphere_conv_transpose2d(
             x,
             self.weight,

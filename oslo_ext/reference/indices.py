@@ -66,7 +66,7 @@ def padded_faces(nside: int, width: int, corners: str) -> np.ndarray:
             block(polar + k, 1, -1)[:] = faces[polar + east]
             block(polar + k, -1, 1)[:] = faces[polar + west]
         north, south = block(4 + k, 1, 1), block(4 + k, -1, -1)[:, ::-1, ::-1]
-        for a, b in product(range(width), repeat=2):
+        for a, b in product(range(min(width, n)), repeat=2):
             if a > b:
                 north[:, b, a] = faces[k, n - a + b, a]
                 south[:, b, a] = faces[8 + west, a - b - 1, last - a]
@@ -76,7 +76,8 @@ def padded_faces(nside: int, width: int, corners: str) -> np.ndarray:
             else:
                 north[:, b, a] = faces[k, last, a], faces[west, a, last]
                 south[:, b, a] = faces[8 + k, last - a, 0], faces[8 + west, 0, last - a]
-    return padded[..., n - width : 2 * n + width, n - width : 2 * n + width].copy()
+    padded = np.pad(padded, [(0, 0)] * 2 + [(width, width)] * 2, constant_values=-1)
+    return padded[..., n:-n, n:-n].copy()
 
 
 def child_numbers(fine: Grid) -> np.ndarray:

@@ -11,7 +11,14 @@ from oslo_ext.functional import sphere_conv2d, sphere_pad
 @pytest.mark.parametrize("corners", ["zero", "fill"])
 @pytest.mark.parametrize(
     ("grid", "width"),
-    [(Grid(1), 1), (Grid(4), 0), (Grid(4, "pad_xy"), 4), (Grid(5, "ring"), 2), (ragged(8), 3)],
+    [
+        (Grid(1), 1),
+        (Grid(2), 5),
+        (Grid(4), 0),
+        (Grid(4, "pad_xy"), 4),
+        (Grid(5, "ring"), 2),
+        (ragged(8), 3),
+    ],
     ids=str,
 )
 def test_every_cell_and_its_gradient(device, grid, width, corners):
@@ -42,7 +49,7 @@ def test_time_follows_the_batch_and_a_nan_stays_in_its_cells():
 
 @pytest.mark.parametrize(
     ("width", "corners", "message"),
-    [(3, "zero", "does not fit"), (-1, "zero", "negative"), (1, "mean", "corners must be")],
+    [(-1, "zero", "negative"), (1, "mean", "corners must be")],
 )
 def test_bad_arguments_are_refused(width, corners, message):
     with pytest.raises(ValueError, match=message):

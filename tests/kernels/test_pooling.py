@@ -37,6 +37,11 @@ def test_each_window(device, size, stride):
             check(device, "sphere_avg_pool2d", grid, x, **window, **options)
 
 
+@pytest.mark.parametrize("name", ["sphere_avg_pool2d", "sphere_max_pool2d"])
+def test_a_halo_wider_than_a_face(device, name):
+    check(device, name, Grid(2), torch.randn(1, 4, 48), kernel_size=9, stride=1)
+
+
 def test_a_dilated_maximum(device):
     x = torch.randn(1, 2, 768)
     for stride in 1, 2:
@@ -126,7 +131,6 @@ def test_second_derivatives(layer):
         (lambda: oslo_ext.SphereMaxPool2d(3, 2, 0), "padding=0"),
         (lambda: oslo_ext.SphereMaxPool2d(3), "stride=3"),
         (lambda: oslo_ext.SphereAvgPool2d(3, 2, 1, True), "ceil_mode"),
-        (lambda: oslo_ext.SphereAvgPool2d(7, 1)(torch.ones(1, 48)), "does not fit"),
         (lambda: oslo_ext.SphereAvgPool2d(divisor_override=0)(torch.ones(1, 48)), "zero"),
         (lambda: oslo_ext.SphereMaxUnpool2d()(torch.ones(1, 12), torch.ones(1, 12)), "int64"),
         (lambda: oslo_ext.SphereUpsample(3), "power of two"),

@@ -89,6 +89,16 @@ def test_weather_layers(conv_device, nside, dilation, ins, outs, dtype):
     check(conv_device, grid, 3, 1, ins, outs, dtype, batch=1, dilation=dilation, corners="fill")
 
 
+@pytest.mark.parametrize("corners", ["zero", "fill"])
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize(
+    ("nside", "size", "stride", "dilation"),
+    [(1, 5, 1, 1), (2, 7, 1, 1), (2, 7, 2, 1), (4, 3, 1, 6)],
+)
+def test_a_halo_wider_than_a_face(device, nside, size, stride, dilation, groups, corners):
+    check(device, Grid(nside), size, stride, 4, dilation=dilation, groups=groups, corners=corners)
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_window_too_large_for_one_pass(device, stride):
     grid, weight = Grid.block(8, 0, *[range(2, 12)] * 2), torch.randn(3, 2, 13, 13)

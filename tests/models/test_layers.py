@@ -62,8 +62,17 @@ def test_on_one_face_transposed_is_conv_transpose2d(arguments):
 def test_what_no_face_can_hold_is_refused():
     with pytest.raises(ValueError, match=r"output_padding=0.*use 1"):
         oslo_ext.SphereConvTranspose2d(3, 5, 3, 2, 1, 0)
-    with pytest.raises(ValueError, match="halo of 3 pixels does not fit a face of nside 2"):
-        SphereConv2d(1, 1, dilation=3)(torch.zeros(1, 48))
+
+
+@pytest.mark.parametrize(
+    "normed", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm]
+)
+def test_spectral_norm_of_the_transposed_layer_is_torchs(normed):
+    planar = normed(nn.ConvTranspose2d(4, 6, 2, 2))
+    spherical = normed(oslo_ext.SphereConvTranspose2d(4, 6, 2, grid=FACE))
+    spherical.load_state_dict(planar.state_dict())
+    x = torch.randn(2, 4, 4, 4)
+    assert_matches(spherical(x.flatten(2)), planar(x).flatten(2), 1e-5)
 
 
 @pytest.mark.parametrize(
