@@ -1,11 +1,13 @@
 """Fast CNNs on the HEALPix sphere, and a denoiser for 360° photos and depth maps."""
 
+import sys
 from importlib import import_module
+from os.path import basename
 from typing import Any
 
 __version__ = "0.3.0"
 
-# Names load on first use, so that the command line starts without torch.
+# Names load on first use, so that the command starts without torch.
 _NAMES = {
     ".functional.hierarchy": ["reorder"],
     ".functional.oslo": ["from_oslo_weight", "join_patches", "split_patches", "to_oslo_weight"],
@@ -43,3 +45,9 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "functional", "reference"]
+
+
+# Any other program may load an exported model or a checkpoint before it uses one of those names.
+_program = sys.orig_argv[-len(sys.argv) :][:1]  # the script, or the module after `python -m`
+if not {"oslo-ext", "oslo_ext"}.intersection(map(basename, _program)):
+    import_module(".ops.torch_tools", __name__)

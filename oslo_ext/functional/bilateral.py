@@ -9,7 +9,7 @@ from torch import Tensor
 from ..geometry.grid import Grid
 from ..ops.bilateral import Bilateral
 from ..ops.layout import as_signal
-from ..ops.registry import FLOATING, run
+from ..ops.registry import FLOATING, is_plain_call, run
 from .signals import batched, grid_of, shaped_like
 
 Sigma = float | Tensor
@@ -187,11 +187,7 @@ def _filter(
         sigmas, numbers = None, (float(sigma_space), float(sigma_range))
     guide = None if guide is None else guide.to(dtype)
     # Under vmap, a tensor does not say whether it needs a gradient.
-    for_gradients = torch.is_grad_enabled() and (
-        any(tensor is not None and tensor.requires_grad for tensor in (x, guide, sigmas))
-        or torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-    )
+    for_gradients = torch.is_grad_enabled() and not is_plain_call((x, guide, sigmas))
     settings = (*numbers, float(radius), square, grid, for_gradients)
     out, _ = run(Bilateral, x.to(dtype), guide, mask, sigmas, *settings)
     return out.to(x.dtype)

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..torch_internals import constant_while_compiling
 from . import rings
 from .faces import ORDERS, Places, locate, pixel_numbers, pixel_places
+from .shared import untraced
 from .subset import Subset
 
 MAX_NSIDE = 32768
@@ -149,7 +150,7 @@ class Grid:
         return hash(self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grid, (self.nside, self.order, None if self.is_whole else self.pixels.numpy())
+        return Grid, (self.nside, self.order, None if self.is_whole else self.pixels)
 
     def __repr__(self) -> str:
         part = "" if self.is_whole else f", pixels=<{self.npix}>"
@@ -163,22 +164,18 @@ def npix_of(key: str) -> int:
     return 12 * int(fields[1]) ** 2 if len(fields) == 2 else int(fields[-1])
 
 
+@constant_while_compiling
 def _find_relative(key: str, kind: str, nside: int) -> None:
-    subset = Subset.named(key)
-    if kind in subset.relatives:
-        return
-    with _disable_current_modes():  # torch.export would make these tensors fake
+    def build() -> Subset:
         face, x, y = (part[:, None] for part in subset.places())
-        child = torch.arange(4, device="cpu")
+        child = torch.arange(4)
         x, y = (x // 2, y // 2) if kind == "coarser" else (2 * x + child % 2, 2 * y + child // 2)
         numbers = np.sort(pixel_numbers(nside, subset.order, face, x, y).numpy(), axis=None)
-        distinct = numbers[np.diff(numbers, prepend=-1) > 0]
-        subset.relatives[kind] = _checked_subset(nside, subset.order, distinct)
+        return _checked_subset(nside, subset.order, numbers[np.diff(numbers, prepend=-1) > 0])
 
-
-# torch.compiler.assume_constant_result, less the second that importing the compiler takes: it runs
-# the function while it traces, and puts nothing in the graph.
-_find_relative._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    subset = Subset.named(key)
+    if kind not in subset.relatives:
+        subset.relatives[kind] = untraced(build)  # torch.export would make its tensors fake
 
 
 def _checked_subset(nside: int, order: str, pixels: ArrayLike | Tensor) -> Subset:

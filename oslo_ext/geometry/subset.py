@@ -1,23 +1,20 @@
 """A set of pixels in a given order, with a lookup whose size follows the set and not the sphere."""
 
 import hashlib
-import weakref
 from functools import cached_property
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from .faces import Places, pixel_places
+from .shared import Shared
 
 _BITS = 5  # torch shifts integers far faster than it divides them
 _BLOCK = 1 << _BITS
 
 
-class Subset:
-    """Equal sets share one object, which ops find by its `key` while any Grid holds it."""
-
-    alive: ClassVar["weakref.WeakValueDictionary[str, Subset]"] = weakref.WeakValueDictionary()
+class Subset(Shared):
+    users_name = "Grid of some pixels"
 
     def __init__(self, key: str, nside: int, order: str, pixels: Tensor) -> None:
         self.key, self.nside, self.order, self.pixels = key, nside, order, pixels
@@ -28,17 +25,7 @@ class Subset:
     def of(cls, nside: int, order: str, pixels: Tensor) -> "Subset":
         digest = hashlib.sha256(pixels.numpy().data).hexdigest()[:32]
         key = f"{order}:{nside}:{digest}:{len(pixels)}"
-        return cls.alive.setdefault(key, cls(key, nside, order, pixels))
-
-    @classmethod
-    def named(cls, key: str) -> "Subset":
-        subset = cls.alive.get(key)
-        if subset is None:
-            raise LookupError(
-                "a compiled or exported program uses a Grid of some pixels that no longer exists: "
-                "build the same Grid, and keep it while the program runs"
-            )
-        return subset
+        return cls(key, nside, order, pixels).shared()
 
     def places(self) -> Places:
         return pixel_places(self.nside, self.order, self.pixels)

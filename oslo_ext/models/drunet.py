@@ -11,8 +11,8 @@ from ..functional.signals import batched, grid_of, shaped_like
 from ..geometry.grid import Grid
 from ..layers.conv import SphereConv2d, SphereConvTranspose2d, SphereSubpixelConv2d
 from ..ops.recycling import recycled_signals
-from ..ops.registry import run
 from ..ops.residual import ResidualBlocks
+from ..torch_internals import has_hooks, is_watched
 from .planar_names import spherical_form
 from .stored import SHIPPED, StoredModel
 
@@ -35,9 +35,10 @@ class Stage(nn.ModuleList):
 
     def forward(self, x: Tensor, grid: Grid) -> Tensor:
         if x.requires_grad and not torch.compiler.is_compiling() and self._is_plain():
-            weights = [layer.weight for block in self for layer in block.children()]
-            if weights and all(weight.dtype in (x.dtype, torch.float32) for weight in weights):
-                return run(ResidualBlocks, grid.key, x, *weights)[-1]
+            weights: list[Any] = [layer.weight for block in self for layer in block.children()]
+            fit = weights and all(weight.dtype in (x.dtype, torch.float32) for weight in weights)
+            if fit and not is_watched((x, *weights)):
+                return ResidualBlocks.apply(grid, x, *weights)[-1]
         for block in self:
             x = block(x, grid)
         return x
@@ -60,11 +61,10 @@ _FORWARDS: dict[type, Any] = {kind: kind.forward for kind in (*_KINDS, nn.Module
 
 def _are_unwatched(parent: nn.Module) -> bool:
     """True if only our code runs in the modules below: none is hooked, patched or replaced."""
-    return not nn.modules.module._has_any_global_hook() and all(
+    return all(
         "forward" not in vars(module)
         and type(module).forward is _FORWARDS.get(type(module))
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
+        and not has_hooks(module)
         for module in parent.modules()
         if module is not parent
     )

@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..geometry.discs import DiscTiles, disc_reach, disc_tiles, pixel_angle
 from ..geometry.grid import Grid
 from . import native, tables
 from .layout import empty_signal
-from .registry import Op, attach_derivative, define_op, keep_grids
+from .registry import Op, Tensors, run
 
 
 class _Plane:
@@ -127,14 +126,14 @@ def _gradient_kernel(
     guide: Tensor | None,
     mask: Tensor | None,
     sigmas: Tensor | None,
+    out: Tensor,
+    total: Tensor,
+    grad: Tensor,
     sigma_space: float,
     sigma_range: float,
     radius: float,
     square: bool,
     grid: str,
-    out: Tensor,
-    total: Tensor,
-    grad: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_x, grad_guide, shares = _gradient_outputs(x, guide)
     if not x.numel():
@@ -144,11 +143,11 @@ def _gradient_kernel(
     return grad_x, grad_guide, shares
 
 
-_bilateral = define_op("bilateral", _kernel, _outputs)
-_gradients = define_op("bilateral_gradients", _gradient_kernel, _gradient_outputs)
+class _Gradients(Op, name="bilateral_gradients", kernel=_gradient_kernel, output=_gradient_outputs):
+    """The gradients of `x` and of the guide, and each pixel's share in those of both sigmas."""
 
 
-class Bilateral(Op):
+class Bilateral(Op, name="bilateral", kernel=_kernel, output=_outputs):
     """Returns the filtered `x` and, `for_gradients`, each pixel's sum of weights.
 
     `sigmas` holds both sigmas on the device, and replaces the two numbers. The window is a disc of
@@ -156,36 +155,14 @@ class Bilateral(Op):
     """
 
     @staticmethod
-    def forward(
-        x: Tensor,
-        guide: Tensor | None,
-        mask: Tensor | None,
-        sigmas: Tensor | None,
-        sigma_space: float,
-        sigma_range: float,
-        radius: float,
-        square: bool,
-        grid: str,
-        for_gradients: bool,
-    ) -> tuple[Tensor, Tensor]:
-        settings = (sigma_space, sigma_range, radius, square, grid)
-        return _bilateral(x, guide, mask, sigmas, *settings, for_gradients)
+    def saved(inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> Tensors:
+        return *inputs[:4], *output
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.settings = inputs[4:9]
-        keep_grids(ctx, inputs[8])
-        ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(*inputs[:4], *output)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, out, total = ctx.saved_tensors
-        grad_x, grad_guide, shares = _gradients(*inputs, *ctx.settings, out, total, grad)
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor | None, _: Tensor | None) -> Tensors:
+        if grad is None:
+            return []
+        grad_x, grad_guide, shares = run(_Gradients, *ctx.saved_tensors, grad, *ctx.settings[:-1])
         _, wants_guide, _, wants_sigmas = ctx.needs_input_grad[:4]
         grad_sigmas = shares.sum([0, *range(2, shares.dim())]) if wants_sigmas else None
-        return grad_x, grad_guide if wants_guide else None, None, grad_sigmas, *[None] * 6
-
-
-attach_derivative("bilateral", Bilateral)
+        return grad_x, grad_guide if wants_guide else None, None, grad_sigmas

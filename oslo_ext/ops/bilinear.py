@@ -10,12 +10,12 @@ from ..geometry.grid import Grid, npix_of
 from ..geometry.halo import halo_cells
 from . import tables, taps
 from .layout import empty_signal, pixel_major
-from .registry import Op, attach_derivative, define_op, keep_grids, run
+from .registry import LinearOp
 
 _PIXELS_AT_ONCE = 2**17  # bounds the int64 temporaries
 
 
-def _corners(coarse: Grid, fine: Grid) -> Iterator[tuple[Tensor, Tensor]]:
+def bilinear_taps(coarse: Grid, fine: Grid) -> Iterator[tuple[Tensor, Tensor]]:
     """For runs of fine pixels: the four coarse rows around each, and weights that sum to 1 over
     those that exist."""
     scale, corner = fine.nside // coarse.nside, torch.arange(4)
@@ -38,7 +38,7 @@ def _kernel(x: Tensor, coarse: str, fine: str, adjoint: bool) -> Tensor:
     dtype = taps.weight_dtype(x)
 
     def build() -> tuple[Any, list[Tensor]]:
-        corners = _corners(Grid.from_key(coarse), Grid.from_key(fine))
+        corners = bilinear_taps(Grid.from_key(coarse), Grid.from_key(fine))
         table = taps.joined(corners, dtype).to(x.device)
         if adjoint:
             table = taps.transposed(table, npix_of(coarse))
@@ -51,22 +51,5 @@ def _kernel(x: Tensor, coarse: str, fine: str, adjoint: bool) -> Tensor:
     return out
 
 
-_bilinear = define_op("bilinear", _kernel, _output)
-
-
-class Bilinear(Op):
-    @staticmethod
-    def forward(x: Tensor, coarse: str, fine: str, adjoint: bool) -> Tensor:
-        return _bilinear(x, coarse, fine, adjoint)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, ctx.coarse, ctx.fine, ctx.adjoint = inputs
-        keep_grids(ctx, ctx.coarse, ctx.fine)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return run(Bilinear, grad, ctx.coarse, ctx.fine, not ctx.adjoint), None, None, None
-
-
-attach_derivative("bilinear", Bilinear)
+class Bilinear(LinearOp, name="bilinear", kernel=_kernel, output=_output):
+    """From the coarse grid to the fine one."""

@@ -6,7 +6,7 @@ forward through ops/resample.py; the adjoint and float64 make tables a band at a
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from ..geometry.view import View
 from . import tables
 from .layout import empty_signal
 from .point_tables import WIDTHS, band_taps, point_tables
-from .registry import Op, attach_derivative, define_op, run
+from .registry import LinearOp
 from .regrid import banded_adjoint, readable
 from .reorder import Reorder
 from .resample import photo_to_sphere, sphere_to_photo
@@ -144,43 +144,12 @@ def _kernel(
     else:
         bands = _sphere_tables(pairing, x.device, dtype)
     if adjoint:
-        return banded_adjoint(bands, x if to_image else Reorder.forward(x, xy, ring), pixels)
+        return banded_adjoint(bands, x if to_image else Reorder.kernel(x, xy, ring), pixels)
     out = empty_signal(x, x.shape[1], pixels)
     for table in bands:
         table.launch(Pass.SUM, out, x)
-    return out if to_image else Reorder.forward(out, ring, xy)
+    return out if to_image else Reorder.kernel(out, ring, xy)
 
 
-_equirectangular = define_op("equirectangular", _kernel, _output)
-
-
-class Equirectangular(Op):
-    """Takes `_kernel`'s arguments."""
-
-    @staticmethod
-    def forward(
-        x: Tensor,
-        nside: int,
-        height: int,
-        width: int,
-        west: float,
-        east: float,
-        south: float,
-        north: float,
-        to_image: bool,
-        adjoint: bool,
-    ) -> Tensor:
-        return _equirectangular(
-            x, nside, height, width, west, east, south, north, to_image, adjoint
-        )
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.arguments, ctx.adjoint = inputs[1:-1], inputs[-1]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return run(Equirectangular, grad, *ctx.arguments, not ctx.adjoint), *[None] * 9
-
-
-attach_derivative("equirectangular", Equirectangular)
+class Equirectangular(LinearOp, name="equirectangular", kernel=_kernel, output=_output):
+    """From the sphere `to_image`, or from the image to the sphere."""

@@ -8,7 +8,7 @@ from ..geometry.conv.passes import children_table, parents_in_line
 from ..geometry.grid import Grid, npix_of
 from . import native, tables
 from .layout import empty_signal, pixel_major
-from .registry import Op, attach_derivative, define_op, keep_grids, run
+from .registry import LinearOp, Op, Tensors, run
 
 
 def _output(x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, up: bool) -> Tensor:
@@ -33,10 +33,7 @@ def _kernel(x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, 
     return out
 
 
-_hierarchy = define_op("hierarchy", _kernel, _output)
-
-
-class Hierarchy(Op):
+class Hierarchy(Op, name="hierarchy", kernel=_kernel, output=_output):
     """Children to parent, or with `up` the adjoint of that, by one of these modes:
 
     sum, mean  over the children present
@@ -45,23 +42,19 @@ class Hierarchy(Op):
     """
 
     @staticmethod
-    def forward(
-        x: Tensor, guide: Tensor | None, mode: str, coarse: str, fine: str, up: bool
-    ) -> Tensor:
-        return _hierarchy(x, guide, mode, coarse, fine, up)
+    def saved(inputs: tuple[Any, ...], output: Tensor) -> Tensors:
+        x, guide, mode = inputs[:3]
+        return [x if mode == "max" and guide is None else guide]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, guide, ctx.mode, ctx.coarse, ctx.fine, ctx.up = inputs
-        keep_grids(ctx, ctx.coarse, ctx.fine)
-        ctx.save_for_backward(x if ctx.mode == "max" and guide is None else guide)
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor) -> Tensors:
+        return [run(cls, grad, _guide(ctx), *LinearOp.adjoint(*ctx.settings))]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (guide,) = ctx.saved_tensors
-        guide = None if guide is None else guide.detach()
-        grad_x = run(Hierarchy, grad, guide, ctx.mode, ctx.coarse, ctx.fine, not ctx.up)
-        return grad_x, None, None, None, None, None
+    @classmethod
+    def jvp(cls, ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
+        return run(cls, tangent, _guide(ctx), *ctx.settings)
 
 
-attach_derivative("hierarchy", Hierarchy)
+def _guide(ctx: Any) -> Tensor | None:
+    (guide,) = ctx.saved_tensors
+    return None if guide is None else guide.detach()

@@ -3,9 +3,8 @@
 import hashlib
 import math
 import threading
-import weakref
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from ..geometry import regridding, rings
 from ..geometry.grid import Grid
 from ..geometry.latlon import LatLon
+from ..geometry.shared import Shared
 from . import native, tables, taps
 from .point_tables import WIDTHS, along_rings, band_taps, sphere_table, within
 from .taps import Table
@@ -21,11 +21,10 @@ METHODS = (*WIDTHS, "conservative")
 _CPU = torch.device("cpu")
 
 
-class Regridding:
-    """One map, in one direction. Equal maps share one object, which ops find by its `key` while
-    any layer holds it. It owns its tables, which may be larger than the cache of plans."""
+class Regridding(Shared):
+    """One map, in one direction. It owns its tables, which may outgrow the cache of plans."""
 
-    alive: ClassVar["weakref.WeakValueDictionary[str, Regridding]"] = weakref.WeakValueDictionary()
+    users_name = "LatLonToSphere or SphereToLatLon"
 
     def __init__(self, latlon: LatLon, grid: Grid, method: str, to_sphere: bool) -> None:
         self.latlon, self.grid, self.method, self.to_sphere = latlon, grid, method, to_sphere
@@ -38,18 +37,7 @@ class Regridding:
 
     @classmethod
     def of(cls, latlon: LatLon, grid: Grid, method: str, to_sphere: bool) -> "Regridding":
-        made = cls(latlon, grid, method, to_sphere)
-        return cls.alive.setdefault(made.key, made)
-
-    @classmethod
-    def named(cls, key: str) -> "Regridding":
-        found = cls.alive.get(key)
-        if found is None:
-            raise LookupError(
-                "a compiled or exported program uses a LatLonToSphere or SphereToLatLon that no "
-                "longer exists: build the same layer, and keep it while the program runs"
-            )
-        return found
+        return cls(latlon, grid, method, to_sphere).shared()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Regridding.of, (self.latlon, self.grid, self.method, self.to_sphere)

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from ..torch_internals import current_stream
+
 
 def _load() -> ModuleType:
     # In a checkout the source folder shadows the installed package, so look in that one too.
@@ -92,7 +94,7 @@ def launch(op: str, first: torch.Tensor, *rest: Any) -> None:
         module.backends[backend(device)],
         torch.get_num_threads(),
         index,
-        torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0,
+        current_stream(index) if index >= 0 else 0,
         lambda size: to_dlpack(first.new_empty(size, dtype=torch.uint8)),
         to_dlpack(first),
         *[

@@ -1,7 +1,5 @@
 """Copies a signal into faces with their halo, and the adjoint. Both are torch's own gathers."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from ..geometry.grid import Grid
 from ..geometry.padding import Copy, padding_copy
 from . import tables
 from .layout import empty_signal, pixel_major
-from .registry import Op, attach_derivative, define_op, keep_grids, run
+from .registry import LinearOp
 
 
 def _output(x: Tensor, grid: str, width: int, corners: str, adjoint: bool) -> Tensor:
@@ -33,24 +31,5 @@ def _kernel(x: Tensor, grid: str, width: int, corners: str, adjoint: bool) -> Te
     return out
 
 
-_pad = define_op("pad", _kernel, _output)
-
-
-class Pad(Op):
+class Pad(LinearOp, name="pad", kernel=_kernel, output=_output):
     """(batch, channels, pixels) to (batch, channels, cells), by face, y and x."""
-
-    @staticmethod
-    def forward(x: Tensor, grid: str, width: int, corners: str, adjoint: bool) -> Tensor:
-        return _pad(x, grid, width, corners, adjoint)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.halo, ctx.adjoint = inputs[1:4], inputs[4]
-        keep_grids(ctx, inputs[1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return run(Pad, grad, *ctx.halo, not ctx.adjoint), None, None, None, None
-
-
-attach_derivative("pad", Pad)

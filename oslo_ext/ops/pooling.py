@@ -14,7 +14,7 @@ from ..geometry.grid import Grid, npix_of
 from . import native, tables
 from .conv.depthwise import Depthwise, plan_of
 from .layout import empty_signal, pixel_major
-from .registry import Op, attach_derivative, define_op, keep_grids, run
+from .registry import LinearOp, Op, Tensors, run
 
 
 def box_weight(x: Tensor, size: int, divisor: int) -> Tensor:
@@ -44,7 +44,7 @@ def _mean_kernel(x: Tensor, stencil: str, source: str, target: str, adjoint: boo
 
     if adjoint:
         x = make_up_for_missing_pixels(empty_signal(x, *x.shape[1:]).copy_(x))
-    out = Depthwise.forward(x, weight, None, stencil, source, target, adjoint)
+    out = Depthwise.kernel(x, weight, None, stencil, source, target, adjoint)
     return out if adjoint else make_up_for_missing_pixels(out)
 
 
@@ -86,72 +86,49 @@ def _launch_max(
         native.launch("max_pool", pixel_major(x), out, winners, size, *plan)
 
 
-_mean_pool = define_op("mean_pool", _mean_kernel, _mean_output)
-_max_pool = define_op("max_pool", _max_kernel, _max_outputs)
-_max_adjoint = define_op("max_pool_adjoint", _max_adjoint_kernel, _max_adjoint_output)
-
-
-class MeanPool(Op):
+class MeanPool(LinearOp, name="mean_pool", kernel=_mean_kernel, output=_mean_output):
     """The mean of the pixels that each window has, or the adjoint of that."""
 
-    @staticmethod
-    def forward(x: Tensor, stencil: str, source: str, target: str, adjoint: bool) -> Tensor:
-        return _mean_pool(x, stencil, source, target, adjoint)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.geometry, ctx.adjoint = inputs[1:4], inputs[4]
-        keep_grids(ctx, *inputs[2:4])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return run(MeanPool, grad, *ctx.geometry, not ctx.adjoint), None, None, None, None
+def _at_winners(x: Tensor, winners: Tensor) -> Tensor:
+    return x.gather(2, winners.clamp(min=0).long()).masked_fill(winners < 0, 0)
 
 
-class MaxPool(Op):
+class MaxPool(Op, name="max_pool", kernel=_max_kernel, output=_max_outputs):
     """Each window's largest value, and the int32 row that holds it. Without `with_winners` those
-    rows are left out, and a gradient must find them again."""
+    rows are left out, and a derivative must find them again."""
 
     @staticmethod
-    def forward(
-        x: Tensor, stencil: str, source: str, target: str, with_winners: bool
-    ) -> tuple[Tensor, Tensor]:
-        return _max_pool(x, stencil, source, target, with_winners)
+    def saved(inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> Tensors:
+        return [output[1] if inputs[-1] else inputs[0]]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.geometry, ctx.with_winners = inputs[1:4], inputs[4]
-        keep_grids(ctx, *inputs[2:4])
-        ctx.set_materialize_grads(False)  # or the winners would get a gradient of zeros
-        ctx.save_for_backward(output[1] if ctx.with_winners else inputs[0])
+    @classmethod
+    def _winners(cls, ctx: Any) -> Tensor:
+        (saved,), (*keys, with_winners) = ctx.saved_tensors, ctx.settings
+        return saved if with_winners else run(cls, saved.detach(), *keys, True)[1]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        (saved,) = ctx.saved_tensors
-        if grad is not None:
-            winners = saved if ctx.with_winners else run(MaxPool, saved, *ctx.geometry, True)[1]
-            grad = run(MaxPoolAdjoint, grad, winners, *ctx.geometry)
-        return grad, None, None, None, None
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor, _: None) -> Tensors:
+        return [run(MaxPoolAdjoint, grad, cls._winners(ctx), *ctx.settings[:3])]
+
+    @classmethod
+    def jvp(cls, ctx: Any, tangent: Tensor) -> tuple[Tensor, None]:
+        return _at_winners(tangent, cls._winners(ctx)), None
 
 
-class MaxPoolAdjoint(Op):
+class MaxPoolAdjoint(
+    Op, name="max_pool_adjoint", kernel=_max_adjoint_kernel, output=_max_adjoint_output
+):
     """Adds each value to its winner's row."""
 
     @staticmethod
-    def forward(x: Tensor, winners: Tensor, stencil: str, source: str, target: str) -> Tensor:
-        return _max_adjoint(x, winners, stencil, source, target)
+    def saved(inputs: tuple[Any, ...], output: Tensor) -> Tensors:
+        return [inputs[1]]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1])
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor) -> Tensors:
+        return [_at_winners(grad, *ctx.saved_tensors)]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (winners,) = ctx.saved_tensors
-        taken = grad.gather(2, winners.clamp(min=0).long())
-        return taken.masked_fill(winners < 0, 0), None, None, None, None
-
-
-attach_derivative("mean_pool", MeanPool)
-attach_derivative("max_pool", MaxPool)
-attach_derivative("max_pool_adjoint", MaxPoolAdjoint)
+    @classmethod
+    def jvp(cls, ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return run(cls, tangent, *ctx.saved_tensors, *ctx.settings)

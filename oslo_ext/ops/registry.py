@@ -1,62 +1,158 @@
-"""Registers kernels with torch, and calls them through autograd only when that is needed."""
+"""Makes a kernel into a torch op with derivatives, and calls it by the shortest sound way."""
 
-from collections.abc import Callable
-from functools import partial, reduce
-from operator import or_
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import torch
-from torch._functorch.utils import unwrap_dead_wrappers
-from torch.autograd import forward_ad, profiler
+from torch import Tensor
+from torch.autograd import forward_ad
 
-from ..geometry.subset import Subset
-from .native import PLAIN_TYPES
+from ..geometry.shared import alive
+from ..torch_internals import allowing_one_level, apply_at_one_level, is_watched
 
 FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
+Tensors = Sequence[Tensor | None]
+
 _library = torch.library.Library("oslo_ext", "DEF")
 
-# The dispatch keys of ordinary tensors in ordinary code. Our ops fall through all of them.
-_ORDINARY_KEYS = (
-    "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
-)
-_OTHER_KEYS = ~reduce(
-    or_,
-    (
-        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr()
-        for key in _ORDINARY_KEYS.split()
-    ),
-)
+# Forward mode has one level. A compiled graph enters it without telling these functions.
+_unpack_dual = partial(forward_ad.unpack_dual, level=0)
+_make_dual = partial(forward_ad.make_dual, level=0)
+
+# For an op's name, the same function in torch's own ops, which ONNX can hold.
+in_torch_ops: dict[str, Callable[..., Any]] = {}
 
 
-def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
-    """True if a mode, a transform, a tracer, a profiler or a special tensor must see the call."""
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for arg in args:
-        if type(arg) not in PLAIN_TYPES and isinstance(arg, torch.Tensor):
-            keys |= torch._C._dispatch_keys(arg).raw_repr()
-    return bool(
-        keys & _OTHER_KEYS or torch._C._has_torch_function(args) or profiler._is_profiler_enabled
-    )
+class Op:
+    """`class Name(Op, name=..., kernel=..., output=...)` defines torch.ops.oslo_ext.<name>.
+
+    The kernel's annotations are the schema: tensors first, and then settings. `output` takes the
+    same arguments, and only allocates. Call the op as `run(Name, ...)`.
+
+    In `backward` and `jvp`, `ctx.saved_tensors` is what `saved` chose, and `ctx.settings` the
+    settings. A gradient or tangent of None is zero, and at least one is not None.
+    """
+
+    name: ClassVar[str]
+    kernel: ClassVar[Callable[..., Any]]
+    tensor_count: ClassVar[int]
+    overload: ClassVar[Any]
+    record: ClassVar[Callable[..., Any]]  # (*arguments, a function of them) makes a graph node
+
+    def __init_subclass__(
+        cls, name: str = "", kernel: Callable[..., Any] | None = None, output: Any = None
+    ) -> None:
+        if kernel is None:
+            return
+        schema = torch.library.infer_schema(kernel, mutates_args=())
+        _library.define(name + schema)
+        cls.name, cls.kernel = name, staticmethod(kernel)
+        cls.tensor_count = schema.partition("->")[0].count("Tensor")
+        cls.overload = overload = getattr(torch.ops.oslo_ext, name).default
+        cls.record = _autograd_function(cls)
+        _library.impl(name, torch.no_grad()(kernel), "CompositeExplicitAutograd")
+        _library.impl(name, partial(_at_autograd, cls), "Autograd", with_keyset=True)
+        torch.library.register_fake(overload, torch.no_grad()(output), lib=_library)
+        torch.library.register_vmap(overload, partial(_for_each_in_batch, overload), lib=_library)
+
+    @staticmethod
+    def saved(inputs: tuple[Any, ...], output: Any) -> Tensors:
+        return ()
+
+    @classmethod
+    def backward(cls, ctx: Any, *grads: Any, **_: Any) -> Tensors:
+        """The gradients of the leading inputs, from those of the outputs."""
+        raise NotImplementedError(f"oslo_ext's {cls.name} has no derivative")
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Any, **_: Any) -> Any:
+        """The tangents of the outputs, from those of the input tensors."""
+        raise NotImplementedError(f"oslo_ext's {cls.name} has no forward mode (jvp)")
 
 
-def define_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Defines torch.ops.oslo_ext.<name> from `kernel`'s annotations; `fake` allocates outputs."""
-    _library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"oslo_ext::{name}", fake, lib=_library)
-    overload = getattr(torch.ops.oslo_ext, name).default
-    torch.library.register_vmap(overload, partial(_for_each_in_batch, overload), lib=_library)
+class LinearOp(Op):
+    """A linear map of one tensor. Its last setting chooses the adjoint."""
 
-    def below_autograd(*args: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return overload(*args)
-        # The way through the dispatcher and back to Python takes nearly as long as `kernel` does.
-        function = overload if _needs_dispatcher(args) else kernel
-        with torch._C._AutoDispatchBelowAutograd():
-            return function(*args)
+    @staticmethod
+    def adjoint(*settings: Any) -> tuple[Any, ...]:
+        return *settings[:-1], not settings[-1]
 
-    return below_autograd
+    @classmethod
+    def backward(cls, ctx: Any, *grads: Any) -> Tensors:
+        return [run(cls, *grads, *cls.adjoint(*ctx.settings))]
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Any) -> Any:
+        return run(cls, *tangents, *ctx.settings)
+
+
+def factor_pairs(
+    factors: Sequence[Tensor], first: Tensor | None, second: Tensor | None
+) -> list[tuple[Tensor, Tensor]]:
+    """The product rule: the pairs whose products add up to a product's tangent, given those of its
+    two factors. There is always one pair, even if its product is zero."""
+    pairs = [] if first is None else [(first, factors[1])]
+    pairs += [] if second is None else [(factors[0], second)]
+    return pairs or [(factors[0], torch.zeros_like(factors[1]))]
+
+
+def _autograd_function(op: type[Op]) -> Any:
+    count = op.tensor_count
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        inputs = args[:-1]
+        output = args[-1](*inputs)
+        ctx.settings = settings = inputs[count:]
+        # A key finds its object only while that lives, and the caller's may not.
+        ctx.shared = [alive.get(key) for key in settings if type(key) is str]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*op.saved(inputs, output))
+        return output
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        known = op.backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
+        return *known, *[None] * (len(ctx.needs_input_grad) - len(known))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return apply_at_one_level(type(op.__name__, (torch.autograd.Function,), methods))
+
+
+def _needs_gradient(tensors: Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _at_autograd(op: type[Op], keys: Any, *args: Any) -> Any:
+    """What the dispatcher calls for derivatives: once, or once for each level of torch.func."""
+    if torch.onnx.is_in_onnx_export():
+        if op.name not in in_torch_ops:
+            raise NotImplementedError(f"oslo_ext's {op.name} cannot be exported to ONNX")
+        return in_torch_ops[op.name](*args)
+
+    tensors, settings = args[: op.tensor_count], args[op.tensor_count :]
+    duals = [(None, None) if one is None else _unpack_dual(one) for one in tensors]
+    primals, tangents = zip(*duals, strict=True)
+    if has_tangent := any(tangent is not None for tangent in tangents):
+        args = *primals, *settings
+
+    output = op.overload.redispatch(keys.remove(keys.highestPriorityTypeId()), *args)
+    if _needs_gradient(tensors):
+        with allowing_one_level():
+            output = op.record(*args, lambda *_: output)
+    if not has_tangent:
+        return output
+    ctx = SimpleNamespace(saved_tensors=op.saved(args, output), settings=settings)
+    moved = op.jvp(ctx, *tangents)
+    if isinstance(output, Tensor):
+        return _make_dual(output, moved)
+    pairs = zip(output, moved, strict=True)
+    return tuple(one if other is None else _make_dual(one, other) for one, other in pairs)
 
 
 def _for_each_in_batch(overload: Any, info: Any, dims: tuple[Any, ...], *args: Any) -> Any:
@@ -66,49 +162,20 @@ def _for_each_in_batch(overload: Any, info: Any, dims: tuple[Any, ...], *args: A
         )
         for n in range(info.batch_size)
     ]
-    if isinstance(outputs[0], torch.Tensor):
+    if isinstance(outputs[0], Tensor):
         return torch.stack(outputs), 0
     return tuple(map(torch.stack, zip(*outputs, strict=True))), (0,) * len(outputs[0])
 
 
-class Op(torch.autograd.Function):
-    """An autograd function whose `forward` takes no context. Call it as `run(Subclass, ...)`."""
-
-    generate_vmap_rule = True
-
-
-def _needs_gradient(args: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-
-
-def attach_derivative(name: str, op: type[Op]) -> None:
-    """Makes torch.ops.oslo_ext.<name> itself differentiable, as exported programs call it."""
-    overload = getattr(torch.ops.oslo_ext, name).default
-
-    def differentiable(*args: Any) -> Any:
-        has_tangent = forward_ad._current_level >= 0 and any(
-            isinstance(arg, torch.Tensor) and forward_ad.unpack_dual(arg).tangent is not None
-            for arg in args
-        )
-        if has_tangent or _needs_gradient(args):
-            return op.apply(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return overload(*args)
-
-    _library.impl(name, differentiable, "Autograd")
+def is_plain_call(tensors: Tensors) -> bool:
+    """True if an op on these tensors is only computed: nothing records or transforms it."""
+    return not (torch.compiler.is_compiling() or _needs_gradient(tensors) or is_watched(tensors))
 
 
 def run(op: type[Op], *args: Any) -> Any:
-    """`op.apply(*args)`, less its overhead, which is several times a small kernel's."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return op.apply(*args)
-    if _needs_gradient(args) or forward_ad._current_level >= 0:
-        # What `apply` does, but for binding default arguments through `inspect`.
-        return super(torch.autograd.Function, op).apply(*unwrap_dead_wrappers(args))  # type: ignore[misc]
-    return op.forward(*args)
-
-
-def keep_grids(ctx: Any, *keys: str) -> None:
-    """A key finds part of the sky only while a Grid of it lives, and the caller's may not."""
-    if not torch.compiler.is_compiling():
-        ctx.grids = [Subset.alive.get(key) for key in keys if key.count(":") > 1]
+    """Autograd and the dispatcher each cost more than a small kernel, so they are left out where
+    nothing needs them."""
+    tensors = args[: op.tensor_count]
+    if torch.compiler.is_dynamo_compiling() or is_watched(tensors):
+        return op.overload(*args)
+    return op.record(*args, op.kernel) if _needs_gradient(tensors) else op.kernel(*args)

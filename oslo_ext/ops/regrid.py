@@ -15,14 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..geometry.grid import Grid
 from . import native, taps
 from .latlon_tables import Regridding
 from .layout import empty_signal, pixel_major
 from .point_tables import WIDTHS, band_taps, directions, point_tables
-from .registry import Op, attach_derivative, define_op, keep_grids, run
+from .registry import Op, Tensors, is_plain_call, run
 from .taps import Pass, Table
 
 _IDENTITY = np.eye(3)
@@ -171,90 +170,48 @@ def _adjoint_kernel(
     return out
 
 
-_regrid = define_op("regrid", _kernel, _outputs)
-_regrid_adjoint = define_op("regrid_adjoint", _adjoint_kernel, _adjoint_output)
+def _around_holes(values: Tensor, x: Tensor, points: Tensor | None, *settings: Any) -> Tensor:
+    """The linear map that `Regrid` applied to `x`, applied to `values`."""
+    holed = values.masked_fill(x.isnan(), torch.nan).mT.contiguous().mT
+    out, _ = run(Regrid, holed, points, *settings)
+    return out.masked_fill(out.isnan(), 0)
 
 
-def _keep_map(ctx: Any, where: str, method: str) -> None:
-    ctx.where, ctx.method = where, method
-    keep_grids(ctx, where)
-    if not torch.compiler.is_compiling():
-        ctx.regridding = Regridding.alive.get(where)
-
-
-class Regrid(Op):
+class Regrid(Op, name="regrid", kernel=_kernel, output=_outputs):
     """Returns `pixels` values for each channel, pixel-major or in `planes`, and the flag."""
 
     @staticmethod
-    def forward(
-        x: Tensor, points: Tensor | None, where: str, method: str, pixels: int, planes: bool
-    ) -> tuple[Tensor, Tensor]:
-        return _regrid(x, points, where, method, pixels, planes)
+    def saved(inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> Tensors:
+        return inputs[0], output[1], inputs[1]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        x, points, where, method, _, planes = inputs
-        _keep_map(ctx, where, method)
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor, _: None) -> Tensors:
+        (x, flag, points), (where, method, _, planes) = ctx.saved_tensors, ctx.settings
         # Only a latitude-longitude signal gets its gradient in planes, and only if it came so.
-        ctx.planes = points is None and not planes and x.stride(1) != 1
-        ctx.save_for_backward(x, output[1], points)
+        planes = points is None and not planes and x.stride(1) != 1
+        return [run(RegridAdjoint, grad, x.detach(), flag, points, where, method, planes)]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, flag, points = ctx.saved_tensors
-        arguments = x.detach(), flag, points, ctx.where, ctx.method, ctx.planes
-        return run(RegridAdjoint, grad, *arguments), None, None, None, None, None
+    @classmethod
+    def jvp(cls, ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, None]:
+        x, _, points = ctx.saved_tensors
+        return _around_holes(tangent, x, points, *ctx.settings), None
 
 
-class RegridAdjoint(Op):
+class RegridAdjoint(Op, name="regrid_adjoint", kernel=_adjoint_kernel, output=_adjoint_output):
     """The gradient for `x`, of which only the holes matter."""
 
     @staticmethod
-    def forward(
-        grad: Tensor,
-        x: Tensor,
-        flag: Tensor,
-        points: Tensor | None,
-        where: str,
-        method: str,
-        planes: bool,
-    ) -> Tensor:
-        return _regrid_adjoint(grad, x, flag, points, where, method, planes)
+    def saved(inputs: tuple[Any, ...], output: Tensor) -> Tensors:
+        return inputs[:4]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        grad, x, _, points, where, method, _ = inputs
-        _keep_map(ctx, where, method)
-        ctx.pixels = grad.shape[2]
-        ctx.save_for_backward(x, points)
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor) -> Tensors:
+        given, x, _, points = ctx.saved_tensors
+        return [_around_holes(grad, x, points, *ctx.settings[:2], given.shape[2], False)]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, points = ctx.saved_tensors
-        holed = grad.masked_fill(x.isnan(), torch.nan)
-        out, _ = run(Regrid, holed, points, ctx.where, ctx.method, ctx.pixels, False)
-        return out.masked_fill(out.isnan(), 0), None, None, None, None, None, None
-
-
-attach_derivative("regrid", Regrid)
-attach_derivative("regrid_adjoint", RegridAdjoint)
-
-
-def _is_unwatched(x: Tensor, points: Tensor | None) -> bool:
-    """True if these are ordinary data, and nothing of torch's is recording or transforming ops."""
-    return not (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or (points is not None and type(points) is not Tensor)
-        or x.is_meta
-        or (x.requires_grad and torch.is_grad_enabled())
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or x.is_neg()
-    )
+    @classmethod
+    def jvp(cls, ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return run(cls, tangent, *ctx.saved_tensors[1:], *ctx.settings)
 
 
 def regrid(
@@ -262,6 +219,6 @@ def regrid(
 ) -> Tensor:
     """`Regrid`'s result. The dispatcher and the flag cost more than a weather model's kernel does
     on a GPU, so data that needs no gradient goes without them."""
-    if _is_unwatched(x, points):
+    if is_plain_call((x, points)):
         return _fill(_empty(x, pixels, planes), None, x, points, where, method)
     return run(Regrid, x, points, where, method, pixels, planes)[0]

@@ -9,7 +9,7 @@ from ..geometry.conv.passes import reorder_table
 from ..geometry.grid import Grid
 from . import native, tables
 from .layout import empty_signal, has_copy_kernels, pixel_major
-from .registry import Op, attach_derivative, define_op, run
+from .registry import LinearOp
 
 
 def _output(x: Tensor, source: str, target: str) -> Tensor:
@@ -29,21 +29,7 @@ def _kernel(x: Tensor, source: str, target: str) -> Tensor:
     return out
 
 
-_reorder = define_op("reorder", _kernel, _output)
-
-
-class Reorder(Op):
+class Reorder(LinearOp, name="reorder", kernel=_kernel, output=_output):
     @staticmethod
-    def forward(x: Tensor, source: str, target: str) -> Tensor:
-        return _reorder(x, source, target)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, ctx.source, ctx.target = inputs
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return run(Reorder, grad, ctx.target, ctx.source), None, None
-
-
-attach_derivative("reorder", Reorder)
+    def adjoint(*grids: Any) -> tuple[Any, ...]:
+        return grids[::-1]

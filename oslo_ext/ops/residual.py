@@ -10,31 +10,30 @@ import torch
 from torch import Tensor
 
 from ..geometry.conv.stencils import Stencil
+from ..geometry.grid import Grid
 from .conv.dense import Conv, WeightGrad
-from .registry import Op, keep_grids, run
+from .registry import run
 
 _3X3 = Stencil(3).key
 
 
-class ResidualBlocks(Op):
-    """x + conv(relu(conv(x))) for each pair of 3x3 weights. Returns every convolution's output."""
+class ResidualBlocks(torch.autograd.Function):
+    """x + conv(relu(conv(x))) for each pair of 3x3 weights. Returns every convolution's output.
+
+    It calls the kernels itself, so it serves only calls that nothing else must see.
+    """
 
     @staticmethod
-    def forward(grid: str, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, grid: Grid, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.grid, ctx.geometry = grid, (_3X3, grid.key, grid.key)
         signals = [x]
         for index, weight in enumerate(weights):
             skip = signals[-2] if index % 2 else None
-            step = signals[-1], weight, None, skip, _3X3, grid, grid, False, skip is None, 1
-            signals.append(Conv.forward(*step))
-        return tuple(signals[1:])
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        grid, x, *weights = inputs
-        ctx.geometry = _3X3, grid, grid
-        keep_grids(ctx, grid)
+            step = signals[-1], weight, None, skip, *ctx.geometry, False, skip is None, 1
+            signals.append(Conv.kernel(*step))
         ctx.set_materialize_grads(False)  # only a second derivative reaches the inner outputs
-        ctx.save_for_backward(*weights, x, *output[:-1])
+        ctx.save_for_backward(*weights, *signals[:-1])
+        return tuple(signals[1:])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -3,12 +3,14 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..geometry.shared import untraced
+from ..torch_internals import current_stream
 
 MAX_BYTES = 2 << 30
 MAX_ENTRIES = 1024
@@ -37,20 +39,20 @@ def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
     """The value for `key` on `device`, safe to use on the current stream."""
     on_gpu = device.type == "cuda"
     capturing = on_gpu and torch.cuda.is_current_stream_capturing()
+    key = key, device
     with _lock:
-        entry = _entries.get((key, device))
-        if entry is not None:
-            _entries.move_to_end((key, device))
-        elif capturing:
+        if (entry := _entries.get(key)) is not None:
+            _entries.move_to_end(key)
+    if entry is None:
+        if capturing:
             raise RuntimeError("run the network once before capturing it, so that its plans exist")
-        else:
-            entry = _entries[key, device] = _Entry(*built(build, device))
+        made = _Entry(*built(build, device))  # outside the lock: it may need other tables
+        with _lock:
+            entry = _entries.setdefault(key, made)
             _evict()
     if capturing:
         _captured[id(entry)] = entry
-    elif (
-        on_gpu and (stream := torch._C._cuda_getCurrentRawStream(device.index)) not in entry.streams
-    ):
+    elif on_gpu and (stream := current_stream(device.index)) not in entry.streams:
         for tensor in entry.tensors:
             tensor.record_stream(torch.cuda.current_stream(device))
         entry.streams.add(stream)
@@ -59,17 +61,11 @@ def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
 
 def built(build: Builder, device: torch.device) -> tuple[Any, list[Tensor]]:
     """`build()`, whose tensors any stream of `device` may then read. Nothing is cached."""
-
-    def on_default_device() -> tuple[Any, list[Tensor]]:
+    if device.type != "cuda":
         with torch.device("cpu"):  # whatever default the program has set
             return build()
-
-    if device.type != "cuda":
-        return on_default_device()
-    # In a thread of its own: while torch.compile warms up a CUDA graph, the caller's allocations
-    # go to that graph's pool, which may not hold anything that outlives the call.
-    with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(on_default_device).result()
+    # While torch.compile warms up a CUDA graph, the caller's allocations go to that graph's pool.
+    result = untraced(build)
     torch.cuda.default_stream(device).synchronize()
     return result
 

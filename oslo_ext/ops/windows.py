@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import native
-from .registry import Op, attach_derivative, define_op, run
+from .registry import Op, Tensors, run
 
 WINDOW, PLANES, FEATURES = 9, 3, 248
 
@@ -41,26 +40,18 @@ def _grad_kernel(grad: Tensor, estimate: Tensor, residual: Tensor) -> Tensor:
     return grads
 
 
-_windows = define_op("windows", _kernel, _output)
-_windows_grad = define_op("windows_grad", _grad_kernel, _grad_output)
+class _WindowsGrad(Op, name="windows_grad", kernel=_grad_kernel, output=_grad_output):
+    """The gradients of the estimate and of the residual, stacked."""
 
 
-class _Windows(Op):
+class _Windows(Op, name="windows", kernel=_kernel, output=_output):
     @staticmethod
-    def forward(estimate: Tensor, residual: Tensor, dtype: torch.dtype) -> Tensor:
-        return _windows(estimate, residual, dtype)
+    def saved(inputs: tuple[Any, ...], output: Tensor) -> Tensors:
+        return inputs[:2]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_windows_grad(grad, *ctx.saved_tensors).unbind(), None
-
-
-attach_derivative("windows", _Windows)
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor) -> Tensors:
+        return run(_WindowsGrad, grad, *ctx.saved_tensors).unbind()
 
 
 def windows(estimate: Tensor, residual: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..torch_internals import for_each
+
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the paper's polynomial, applied five times
 _ADAM_RMS = 0.2  # of a typical update of Adam's, so that one learning rate suits both
 
@@ -39,13 +41,13 @@ class Muon(torch.optim.Optimizer):
             held = [self.state[parameter]["momentum"] for parameter in parameters]
             grads = torch.stack([parameter.grad for parameter in parameters]).nan_to_num_(0, 0, 0)
             momenta = torch.stack(held).lerp_(grads, share)
-            torch._foreach_copy_(held, momenta.unbind())
+            for_each("copy_", held, momenta.unbind())
             ahead = grads.lerp_(momenta, group["momentum"])  # Nesterov's form
             change = orthogonalised(ahead.reshape(len(held), shape[0] if shape else 1, -1))
             size = _ADAM_RMS * math.sqrt(max(change.shape[1:]))
             change = change.reshape(grads.shape).to(grads.dtype) * (rate * size)
-            torch._foreach_mul_(parameters, 1 - rate * group["decay"])
-            torch._foreach_sub_(parameters, change.unbind())
+            for_each("mul_", parameters, 1 - rate * group["decay"])
+            for_each("sub_", parameters, change.unbind())
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ def rms(first, second):
 def test_help_needs_no_torch():
     script = """if True:
         import contextlib, sys
+        sys.orig_argv[-1] = "bin/oslo-ext"
         from oslo_ext.cli import main
         commands = ["", "denoise", "depth", "demo", "info"]
         commands += [f"{a} {b}" for a in ("train", "evaluate") for b in ("panorama", "depth")]

@@ -192,12 +192,69 @@ def test_func_grad_and_vmap_are_right(case):
     assert_matches(func.vmap(gradient)(x[:, None])[:, 0], gradient(x), 1e-5)
 
 
-def test_forward_mode_is_refused(case):
-    layer, x = case
-    with pytest.raises(NotImplementedError, match="jvp"):
-        func.jvp(layer, (x,), (x,))
-    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        layer(forward_ad.make_dual(x, x))
+def with_parameters(layer, x):
+    """The layer as a function of `x` and its parameters, and those, all in float64."""
+    named = {name: value.detach() for name, value in layer.double().named_parameters()}
+
+    def call(x, *values):
+        return func.functional_call(layer, dict(zip(named, values, strict=True)), (x,))
+
+    return call, (x.double(), *named.values())
+
+
+def test_forward_mode_is_the_transpose_of_the_gradient(case):
+    call, primals = with_parameters(*case)
+    tangents = tuple(map(torch.randn_like, primals))
+    if "Bilateral" in type(case[0]).__name__:
+        with pytest.raises(NotImplementedError, match="jvp"):
+            func.jvp(call, primals, tangents)
+        return
+    for moved in [range(len(primals)), *([n] for n in range(len(primals)))]:
+        some = tuple(t if n in moved else 0 * t for n, t in enumerate(tangents))
+        _, expected = torch.autograd.functional.jvp(call, primals, some)
+        assert_matches(func.jvp(call, primals, some)[1], expected, 1e-10)
+        with torch.no_grad(), forward_ad.dual_level():
+            duals = [
+                forward_ad.make_dual(p, tangents[n]) if n in moved else p
+                for n, p in enumerate(primals)
+            ]
+            assert_matches(forward_ad.unpack_dual(call(*duals)).tangent, expected, 1e-10)
+
+
+def test_forward_mode_composes(case):
+    if "Bilateral" in type(case[0]).__name__:
+        pytest.skip("it has no forward mode")
+    call, primals = with_parameters(*case)
+    tangents, every = tuple(map(torch.randn_like, primals)), tuple(range(len(primals)))
+
+    def loss(*values):
+        return call(*values).sin().sum()
+
+    def slope(*values):
+        return func.jvp(loss, values, tangents)[1]
+
+    _, expected = torch.autograd.functional.hvp(loss, primals, tangents)
+    assert_same(func.grad(slope, every)(*primals), expected, 1e-9)
+    assert_same(func.jvp(func.grad(loss, every), primals, tangents)[1], expected, 1e-9)
+    curvature = sum((one * other).sum() for one, other in zip(expected, tangents, strict=True))
+    assert_matches(func.jvp(slope, primals, tangents)[1], curvature, 1e-9)
+    both = func.vmap(lambda *t: func.jvp(loss, primals, t)[1])(
+        *(t.expand(2, *t.shape) for t in tangents)
+    )
+    assert_matches(both[1], slope(*primals), 1e-9)
+
+
+def test_transforms_compile(place):
+    torch.compiler.reset()
+    model = SphereDRUNet(widths=(4, 8), blocks=1).to(place)
+    x = torch.randn(2, 3, 48, device=place)
+
+    def slope(x):
+        return func.jvp(lambda x: model(x, 0.1), (x,), (x.cos(),))[1]
+
+    for function in slope, func.grad(lambda x: model(x, 0.1).sin().sum()):
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+        assert_matches(compiled(x), function(x), 1e-5)
 
 
 def test_modes_tracers_and_lazy_tensors_reach_the_dispatcher():

@@ -18,7 +18,7 @@ from ...geometry.conv.stencils import Stencil
 from ...geometry.grid import Grid, npix_of
 from .. import native, tables
 from ..layout import aligned_rows, channels_innermost, empty_like_form, kernel_rows, pixel_major
-from ..registry import Op, attach_derivative, define_op, keep_grids, run
+from ..registry import Op, Tensors, factor_pairs, run
 from .kernel_choice import Work, choose_conv_kernel, uses_tensor_cores
 
 
@@ -181,81 +181,57 @@ def _weight_grad_kernel(
     return grad
 
 
-_conv = define_op("conv", _conv_kernel, _conv_output)
-_weight_grad = define_op("conv_weight_grad", _weight_grad_kernel, _weight_grad_output)
-
-
-class Conv(Op):
+class Conv(Op, name="conv", kernel=_conv_kernel, output=_conv_output):
     """relu(convolution + bias + residual)."""
 
     @staticmethod
-    def forward(
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        stencil: str,
-        source: str,
-        target: str,
-        adjoint: bool,
-        relu: bool,
-        groups: int,
-    ) -> Tensor:
-        return _conv(x, weight, bias, residual, stencil, source, target, adjoint, relu, groups)
+    def saved(inputs: tuple[Any, ...], output: Tensor) -> Tensors:
+        relu = inputs[-2]
+        return inputs[0], inputs[1], output if relu else None
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, _, _, stencil, source, target, ctx.adjoint, relu, ctx.groups = inputs
-        ctx.geometry = stencil, source, target
-        keep_grids(ctx, source, target)
-        ctx.save_for_backward(x, weight, output if relu else None)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, rectified = ctx.saved_tensors
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor) -> Tensors:
+        (x, weight, rectified), (*keys, adjoint, _, groups) = ctx.saved_tensors, ctx.settings
+        wants_x, wants_weight, wants_bias, wants_residual = ctx.needs_input_grad[:4]
         grad_x = grad_weight = grad_bias = None
-        if rectified is not None:
-            grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
-        grad = channels_innermost(grad, grad.dtype)
-        if ctx.needs_input_grad[0]:
-            grad_x = run(
-                Conv, grad, weight, None, None, *ctx.geometry, not ctx.adjoint, False, ctx.groups
-            )
-        if ctx.needs_input_grad[1]:
-            signals = (grad, x) if ctx.adjoint else (x, grad)
-            grad_weight = run(WeightGrad, *signals, *ctx.geometry, weight.dtype, ctx.groups)
-        if ctx.needs_input_grad[2]:
+        grad = channels_innermost(_where_positive(grad, rectified), grad.dtype)
+        if wants_x:
+            grad_x = run(cls, grad, weight, None, None, *keys, not adjoint, False, groups)
+        if wants_weight:
+            signals = (grad, x) if adjoint else (x, grad)
+            grad_weight = run(WeightGrad, *signals, *keys, weight.dtype, groups)
+        if wants_bias:
             grad_bias = grad.sum((0, *range(2, grad.dim())), dtype=weight.dtype)
-        grad_residual = grad if ctx.needs_input_grad[3] else None
-        return grad_x, grad_weight, grad_bias, grad_residual, *[None] * 6
+        return grad_x, grad_weight, grad_bias, grad if wants_residual else None
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Tensor:
+        (*factors, rectified), (*keys, adjoint, _, groups) = ctx.saved_tensors, ctx.settings
+        bias, total = tangents[2:]
+        for pair in factor_pairs(factors, *tangents[:2]):
+            total, bias = run(cls, *pair, bias, total, *keys, adjoint, False, groups), None
+        assert total is not None
+        return _where_positive(total, rectified)
 
 
-class WeightGrad(Op):
+def _where_positive(change: Tensor, rectified: Tensor | None) -> Tensor:
+    return change if rectified is None else torch.ops.aten.threshold_backward(change, rectified, 0)
+
+
+class WeightGrad(
+    Op, name="conv_weight_grad", kernel=_weight_grad_kernel, output=_weight_grad_output
+):
     @staticmethod
-    def forward(
-        x: Tensor,
-        grad_out: Tensor,
-        stencil: str,
-        source: str,
-        target: str,
-        dtype: torch.dtype,
-        groups: int,
-    ) -> Tensor:
-        return _weight_grad(x, grad_out, stencil, source, target, dtype, groups)
+    def saved(inputs: tuple[Any, ...], output: Tensor) -> Tensors:
+        return inputs[:2]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.geometry, ctx.groups = inputs[2:5], inputs[6]
-        keep_grids(ctx, *inputs[3:5])
-        ctx.save_for_backward(*inputs[:2])
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor) -> Tensors:
+        (x, grad_out), (*keys, _, groups) = ctx.saved_tensors, ctx.settings
+        for_x = run(Conv, grad_out, grad, None, None, *keys, True, False, groups)
+        return for_x, run(Conv, x, grad, None, None, *keys, False, False, groups)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, grad_out = ctx.saved_tensors
-        for_x = run(Conv, grad_out, grad, None, None, *ctx.geometry, True, False, ctx.groups)
-        for_grad_out = run(Conv, x, grad, None, None, *ctx.geometry, False, False, ctx.groups)
-        return for_x, for_grad_out, *[None] * 5
-
-
-attach_derivative("conv", Conv)
-attach_derivative("conv_weight_grad", WeightGrad)
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
+        pairs = factor_pairs(ctx.saved_tensors, *tangents)
+        return sum(run(cls, *pair, *ctx.settings) for pair in pairs)

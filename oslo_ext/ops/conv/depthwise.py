@@ -15,7 +15,7 @@ from ...geometry.conv.stencils import Stencil
 from ...geometry.grid import Grid, npix_of
 from .. import native, tables
 from ..layout import empty_signal, pixel_major
-from ..registry import Op, attach_derivative, define_op, keep_grids, run
+from ..registry import Op, Tensors, factor_pairs, run
 
 
 def plan_of(stencil: str, source: str, target: str, adjoint: bool, device: torch.device) -> Any:
@@ -79,71 +79,55 @@ def _grad_kernel(
     return weight, bias
 
 
-_depthwise = define_op("depthwise", _kernel, _output)
-_depthwise_grad = define_op("depthwise_grad", _grad_kernel, _grad_outputs)
-
-
-class Depthwise(Op):
+class Depthwise(Op, name="depthwise", kernel=_kernel, output=_output):
     @staticmethod
-    def forward(
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        stencil: str,
-        source: str,
-        target: str,
-        adjoint: bool,
-    ) -> Tensor:
-        return _depthwise(x, weight, bias, stencil, source, target, adjoint)
+    def saved(inputs: tuple[Any, ...], output: Tensor) -> Tensors:
+        return inputs[:2]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, _, stencil, source, target, ctx.adjoint = inputs
-        ctx.geometry = stencil, source, target
-        keep_grids(ctx, source, target)
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+    @classmethod
+    def backward(cls, ctx: Any, grad: Tensor) -> Tensors:
+        (x, weight), (*keys, adjoint) = ctx.saved_tensors, ctx.settings
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            grad_x = run(Depthwise, grad, weight, None, *ctx.geometry, not ctx.adjoint)
+            grad_x = run(cls, grad, weight, None, *keys, not adjoint)
         if ctx.needs_input_grad[1]:
-            signals = (grad, x) if ctx.adjoint else (x, grad)
-            grad_weight, grad_bias = run(DepthwiseGrad, *signals, *ctx.geometry, weight.dtype)
+            signals = (grad, x) if adjoint else (x, grad)
+            grad_weight, grad_bias = run(DepthwiseGrad, *signals, *keys, weight.dtype)
         if not ctx.needs_input_grad[2]:
             grad_bias = None
-        elif ctx.adjoint or grad_bias is None:
+        elif adjoint or grad_bias is None:
             grad_bias = grad.sum((0, 2), dtype=weight.dtype)
-        return grad_x, grad_weight, grad_bias, None, None, None, None
+        return grad_x, grad_weight, grad_bias
+
+    @classmethod
+    def jvp(cls, ctx: Any, x: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        first, *others = factor_pairs(ctx.saved_tensors, x, weight)
+        total = run(cls, *first, bias, *ctx.settings)
+        return total + run(cls, *others[0], None, *ctx.settings) if others else total
 
 
-class DepthwiseGrad(Op):
+class DepthwiseGrad(Op, name="depthwise_grad", kernel=_grad_kernel, output=_grad_outputs):
     """The gradients of the weight and of the bias."""
 
     @staticmethod
-    def forward(
-        x: Tensor, grad_out: Tensor, stencil: str, source: str, target: str, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        return _depthwise_grad(x, grad_out, stencil, source, target, dtype)
+    def saved(inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> Tensors:
+        return inputs[:2]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.geometry = inputs[2:5]
-        keep_grids(ctx, *inputs[3:5])
-        ctx.save_for_backward(*inputs[:2])
+    @classmethod
+    def backward(cls, ctx: Any, weight: Tensor | None, bias: Tensor) -> Tensors:
+        (x, grad_out), keys = ctx.saved_tensors, ctx.settings[:3]
+        if weight is None:
+            return None, bias[:, None].expand_as(grad_out)
+        for_x = run(Depthwise, grad_out, weight, None, *keys, True)
+        return for_x, run(Depthwise, x, weight, bias, *keys, False)
 
-    @staticmethod
-    def backward(ctx: Any, weight: Tensor, bias: Tensor) -> tuple[Tensor | None, ...]:
-        x, grad_out = ctx.saved_tensors
-        for_x = run(Depthwise, grad_out, weight, None, *ctx.geometry, True)
-        for_grad_out = run(Depthwise, x, weight, bias, *ctx.geometry, False)
-        return for_x, for_grad_out, None, None, None, None
-
-
-attach_derivative("depthwise", Depthwise)
-attach_derivative("depthwise_grad", DepthwiseGrad)
+    @classmethod
+    def jvp(cls, ctx: Any, x: Tensor | None, grad_out: Tensor | None) -> tuple[Any, Tensor]:
+        terms = [
+            run(cls, *pair, *ctx.settings) for pair in factor_pairs(ctx.saved_tensors, x, grad_out)
+        ]
+        bias = terms[-1][1]
+        return sum(term[0] for term in terms), torch.zeros_like(bias) if grad_out is None else bias
 
 
 def depthwise(
