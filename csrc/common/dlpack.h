@@ -1,5 +1,5 @@
-// Reads the capsule that torch.utils.dlpack.to_dlpack returns. The capsule is only borrowed, so it
-// keeps the tensor alive and can be passed again.
+// Reads a torch tensor through DLPack's C exchange table, which copies nothing and links nothing.
+// The tensor is only borrowed: Python must keep it for as long as a kernel or a plan reads it.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -8,7 +8,7 @@
 
 namespace oslo {
 
-// The first member of DLPack's DLManagedTensor.
+// DLPack's DLTensor.
 struct DlpackTensor {
   void* data;
   int32_t device_type, device_id, rank;
@@ -17,6 +17,31 @@ struct DlpackTensor {
   const int64_t *shape, *strides;
   uint64_t byte_offset;
 };
+
+// The start of DLPack's DLPackExchangeAPI, in major version 1.
+struct DlpackExchange {
+  uint32_t major, minor;
+  const void *previous, *unused[3];
+  int (*borrow)(void* object, DlpackTensor* into);
+};
+
+struct TensorClass {
+  PyTypeObject* type;
+  const DlpackExchange* exchange;
+};
+
+inline const TensorClass& torch_tensor_class() {
+  static TensorClass found{};
+  if (found.type) return found;
+  pybind11::object type = pybind11::module_::import("torch").attr("Tensor");
+  const pybind11::capsule table = type.attr("__dlpack_c_exchange_api__");
+  const auto* exchange = table.get_pointer<DlpackExchange>();
+  while (exchange && exchange->major > 1) {
+    exchange = static_cast<const DlpackExchange*>(exchange->previous);
+  }
+  require(exchange && exchange->borrow, "this torch cannot lend its tensors through DLPack 1");
+  return found = {reinterpret_cast<PyTypeObject*>(type.release().ptr()), exchange};
+}
 
 inline Dtype dtype_of(const DlpackTensor& tensor) {
   enum : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4, kBool = 6 };
@@ -33,23 +58,25 @@ inline Dtype dtype_of(const DlpackTensor& tensor) {
   return Dtype::uint8;
 }
 
-inline Tensor tensor_of(pybind11::handle capsule) {
+inline Tensor tensor_of(pybind11::handle object) {
   enum { kCpu = 1, kCuda = 2, kPinned = 3 };
-  const auto* from = static_cast<DlpackTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (!from) throw pybind11::error_already_set();
-  require(from->device_type == kCpu || from->device_type == kCuda || from->device_type == kPinned,
+  DlpackTensor from{};
+  if (torch_tensor_class().exchange->borrow(object.ptr(), &from)) {
+    throw pybind11::error_already_set();
+  }
+  require(from.device_type == kCpu || from.device_type == kCuda || from.device_type == kPinned,
           "kernels run on the CPU and on CUDA devices");
-  require(from->rank <= Tensor::kMaxRank, "a tensor has too many dimensions");
+  require(from.rank <= Tensor::kMaxRank, "a tensor has too many dimensions");
   Tensor tensor{};
-  tensor.data = static_cast<char*>(from->data) + from->byte_offset;
-  tensor.dtype = dtype_of(*from);
-  tensor.cuda_device = from->device_type == kCuda ? from->device_id : -1;
-  tensor.rank = from->rank;
+  tensor.data = static_cast<char*>(from.data) + from.byte_offset;
+  tensor.dtype = dtype_of(from);
+  tensor.cuda_device = from.device_type == kCuda ? from.device_id : -1;
+  tensor.rank = from.rank;
   int64_t dense_stride = 1;
-  for (int axis = from->rank - 1; axis >= 0; --axis) {
-    tensor.shape[axis] = from->shape[axis];
-    tensor.strides[axis] = from->strides ? from->strides[axis] : dense_stride;
-    dense_stride *= from->shape[axis];
+  for (int axis = from.rank - 1; axis >= 0; --axis) {
+    tensor.shape[axis] = from.shape[axis];
+    tensor.strides[axis] = from.strides ? from.strides[axis] : dense_stride;
+    dense_stride *= from.shape[axis];
   }
   return tensor;
 }
@@ -58,10 +85,10 @@ inline Tensor tensor_of(pybind11::handle capsule) {
 
 template <>
 struct pybind11::detail::type_caster<oslo::Tensor> {
-  PYBIND11_TYPE_CASTER(oslo::Tensor, const_name("dltensor"));
+  PYBIND11_TYPE_CASTER(oslo::Tensor, const_name("torch.Tensor"));
 
   bool load(handle source, bool) {
-    if (!PyCapsule_CheckExact(source.ptr())) return false;
+    if (!PyObject_TypeCheck(source.ptr(), oslo::torch_tensor_class().type)) return false;
     value = oslo::tensor_of(source);
     return true;
   }

@@ -1,5 +1,9 @@
 """Convolutions on the sphere."""
 
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pixel_unshuffle
@@ -9,7 +13,7 @@ from ..geometry.grid import Grid
 from ..ops.conv.dense import Conv
 from ..ops.conv.depthwise import depthwise
 from ..ops.layout import as_signal, channels_innermost, in_form_of
-from ..ops.registry import run
+from ..ops.registry import Tensors, run
 from .hierarchy import sphere_pixel_shuffle, sphere_pixel_unshuffle
 from .signals import (
     autocast_dtype,
@@ -23,6 +27,11 @@ from .signals import (
 )
 
 Size = int | tuple[int, int]
+
+# Checking a call takes longer than a small kernel does. For the `_signature` of each call that has
+# passed, this holds the op's settings.
+_checked: dict[Hashable, tuple[Any, ...]] = {}
+_MOST_CHECKED = 4096
 
 
 def square(name: str, value: Size) -> int:
@@ -57,6 +66,25 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)  # a tenth of the cost of asking `to`
 
 
+def _signature(tensors: Tensors, grid: Grid | None, *options: Any) -> Hashable:
+    """All that the checks of a call depend on, or None if it must go the long way: it is being
+    traced, it has tensors to convert, or its arguments are unusual."""
+    x = tensors[0]
+    if torch.compiler.is_compiling() or type(x) is not Tensor or autocast_dtype(x) is not None:
+        return None
+    if not (x.is_cpu or (x.dim() > 1 and x.stride(1) == 1)):
+        return None
+    try:
+        # A weak reference, so that the grid and those made from it live whenever the call matches.
+        call: list[Any] = [None if grid is None else weakref.ref(grid), options]
+        for tensor in tensors:
+            call.append(None if tensor is None else (tensor.shape, tensor.dtype, tensor.device))
+        hash(signature := tuple(call))
+    except (AttributeError, TypeError):
+        return None
+    return signature
+
+
 def _convolve(
     signal: Tensor,
     weight: Tensor,
@@ -68,8 +96,12 @@ def _convolve(
     groups: int = 1,
     adjoint: bool = False,
     relu: bool = False,
+    call: Hashable = None,
 ) -> Tensor:
-    """`signal` may also have a time dimension, or be faces. The result has the same form."""
+    """`signal` may also have a time dimension, or be faces. The result has the same form.
+
+    `call` is the `_signature` of the caller's own call, if it passed its tensors on unchanged.
+    """
     first, second = weight.shape[:2]
     if first == 0 or second == 0:
         raise ValueError(f"the weight {tuple(weight.shape)} has no channels")
@@ -106,6 +138,10 @@ def _convolve(
             )
     keys = stencil.key, source.key, target.key
     if groups == 1 or groups < inputs:
+        if call is not None:
+            if len(_checked) >= _MOST_CHECKED:
+                _checked.clear()
+            _checked[call] = *keys, adjoint, relu, groups
         return run(Conv, signal, weight, bias, residual, *keys, adjoint, relu, groups)
     npix = (target if adjoint else source).npix
     out = in_form_of(signal, npix, depthwise(as_signal(signal, npix), weight, bias, *keys, adjoint))
@@ -138,6 +174,10 @@ def sphere_conv2d(
         residual: added to the output, in the same kernel.
         relu: rectifies the output, after the bias and the residual.
     """
+    tensors = x, weight, bias, residual
+    call = _signature(tensors, grid, stride, dilation, groups, corners, relu)
+    if call is not None and (settings := _checked.get(call)):
+        return run(Conv, *tensors, *settings)
     stencil, halvings = stencil_of(_kernel_size(weight), stride, dilation, corners)
     require_signal(x)
     signal, source = x[None] if x.dim() == 2 else x, grid_of(x, grid)
@@ -148,7 +188,10 @@ def sphere_conv2d(
     if residual is not None:
         require_signal(residual)
         residual = residual[None] if residual.dim() == 2 else residual
-    out = _convolve(signal, weight, bias, residual, stencil, source, target, groups, relu=relu)
+    call = call if signal is x else None
+    out = _convolve(
+        signal, weight, bias, residual, stencil, source, target, groups, False, relu, call
+    )
     return out[0] if x.dim() == 2 else out
 
 
@@ -167,6 +210,9 @@ def face_conv2d(
     `x` is (12 batch, channels, n, n) or (batch, 12, channels, n, n), with row n - 1 - x and column
     n - 1 - y. Channels-last faces are read in place, and the result is channels-last.
     """
+    call = _signature((x, weight, bias), None, "faces", stride, dilation, groups, corners)
+    if call is not None and (settings := _checked.get(call)):
+        return run(Conv, x, weight, bias, None, *settings)
     stencil, halvings = stencil_of(_kernel_size(weight), stride, dilation, corners, mirrored=True)
     require_tensor(x)
     faces = x.flatten(0, 1) if x.dim() == 5 and x.shape[1] == 12 else x
@@ -181,7 +227,8 @@ def face_conv2d(
         source = source.coarser()
         faces, weight = pixel_unshuffle(faces, 2), pixel_unshuffle(weight, 2)
     target = source if stencil.stride == 1 else source.coarser()
-    out = _convolve(faces, weight, bias, None, stencil, source, target, groups)
+    call = call if faces is x else None
+    out = _convolve(faces, weight, bias, None, stencil, source, target, groups, call=call)
     return out if x.dim() == 4 else out.unflatten(0, x.shape[:2])
 
 
@@ -198,6 +245,9 @@ def sphere_conv_transpose2d(
 ) -> Tensor:
     """The adjoint of `sphere_conv2d`. `weight` is (in_channels, out_channels / groups, k, k), and
     `grid` is the result's."""
+    call = _signature((x, weight, bias), grid, "transposed", stride, dilation, groups, corners)
+    if call is not None and (settings := _checked.get(call)):
+        return run(Conv, x, weight, bias, None, *settings)
     stencil, halvings = stencil_of(_kernel_size(weight), stride, dilation, corners)
     signal = batched(x)
     grids = upsampling_grids(signal, grid, halvings + stencil.stride - 1)
@@ -205,7 +255,8 @@ def sphere_conv_transpose2d(
         weight = pixel_unshuffle(weight, 2)
         bias = None if bias is None else bias.repeat_interleave(4)
     source = grids[stencil.stride - 1]
-    out = _convolve(signal, weight, bias, None, stencil, source, grids[0], groups, adjoint=True)
+    call = call if signal is x and not halvings else None
+    out = _convolve(signal, weight, bias, None, stencil, source, grids[0], groups, True, call=call)
     for finer in grids[2:]:
         out = sphere_pixel_shuffle(out, finer)
     return shaped_like(x, out)

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from . import native
-from .recycling import recycled
+from .recycling import pool, recycled
 from .registry import FLOATING
 
 
 def empty_signal(like: Tensor, channels: int, npix: int) -> Tensor:
-    shape, strides = (like.shape[0], channels, npix), (channels * npix, 1, channels)
-    memory = recycled(like, shape)
+    batch = like.shape[0]
+    shape, strides = (batch, channels, npix), (channels * npix, 1, channels)
+    memory = None if pool.blocks is None else recycled(like, shape)
     if memory is None:
         return like.new_empty_strided(shape, strides)
     return like.new_empty(0).set_(memory, 0, shape, strides)
@@ -79,7 +80,7 @@ def has_copy_kernels(x: Tensor) -> bool:
 
 def pixel_major(x: Tensor) -> Tensor:
     """`x` with each pixel's channels adjacent: itself if they already are."""
-    if x.stride(1) == 1 or x.shape[1] == 1:
+    if x.stride()[1] == 1 or x.shape[1] == 1:
         return x
     out = empty_signal(x, x.shape[1], x.shape[2])
     if x.stride(2) != 1 or not has_copy_kernels(x):

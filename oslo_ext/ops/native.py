@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from ..torch_internals import current_stream
 
@@ -31,16 +30,6 @@ def _load() -> ModuleType:
 
 
 module = _load()
-PLAIN_TYPES = {
-    type(None),
-    bool,
-    int,
-    float,
-    str,
-    list,
-    tuple,
-    module.ConvPlan,
-}  # isinstance is slow to say no
 
 
 def instruction_sets() -> list[str]:
@@ -89,18 +78,13 @@ def backend(device: torch.device) -> str:
 
 def launch(op: str, first: torch.Tensor, *rest: Any) -> None:
     """Runs an op of bindings.cpp on `first`'s device, with torch's stream or thread count."""
-    device, index = first.device, first.get_device()
+    index = first.get_device()
     getattr(module, op)(
-        module.backends[backend(device)],
+        module.backends[cpu_backend if first.is_cpu else backend(first.device)],
         torch.get_num_threads(),
         index,
         current_stream(index) if index >= 0 else 0,
-        lambda size: to_dlpack(first.new_empty(size, dtype=torch.uint8)),
-        to_dlpack(first),
-        *[
-            item
-            if type(item) in PLAIN_TYPES or not isinstance(item, torch.Tensor)
-            else to_dlpack(item)
-            for item in rest
-        ],
+        lambda size: first.new_empty(size, dtype=torch.uint8),
+        first,
+        *rest,
     )

@@ -25,28 +25,28 @@ class _Block:
     loan: "weakref.ref[np.ndarray]"  # dies with the last tensor that shares the memory
 
 
-class _State(threading.local):
+class _Pool(threading.local):
     blocks: list[_Block] | None = None
 
 
-_state = _State()
+pool = _Pool()
 
 
 @contextmanager
 def recycled_signals() -> Iterator[None]:
     """Inside, this thread's ops write to the memory of dead signals, which is freed on leaving
     the outermost such block."""
-    outer = _state.blocks
-    _state.blocks = [] if outer is None else outer
+    outer = pool.blocks
+    pool.blocks = [] if outer is None else outer
     try:
         yield
     finally:
-        _state.blocks = outer
+        pool.blocks = outer
 
 
 def recycled(like: Tensor, shape: tuple[int, ...]) -> torch.UntypedStorage | None:
     """Uninitialised memory for `like`'s dtype, or None where torch should allocate it."""
-    blocks = _state.blocks
+    blocks = pool.blocks
     if blocks is None or not like.is_cpu or type(like) is not Tensor:
         return None
     size = math.prod(shape) * like.element_size()

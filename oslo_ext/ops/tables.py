@@ -1,7 +1,7 @@
 """A bounded cache of the index tables that kernels read, for each device."""
 
+import itertools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,8 @@ Builder = Callable[[], tuple[Any, list[Tensor]]]
 class _Entry:
     value: Any
     tensors: list[Tensor]
+    on_gpu: bool
+    last_use: int
     streams: set[int] = field(default_factory=set)
 
     @property
@@ -30,29 +32,29 @@ class _Entry:
         return sum(tensor.nbytes for tensor in self.tensors)
 
 
-_entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+_entries: dict[Hashable, _Entry] = {}
+_uses = itertools.count()
 _captured: dict[int, _Entry] = {}  # a CUDA graph may replay at any time, so these are never freed
 _lock = threading.RLock()
 
 
 def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
     """The value for `key` on `device`, safe to use on the current stream."""
-    on_gpu = device.type == "cuda"
-    capturing = on_gpu and torch.cuda.is_current_stream_capturing()
-    key = key, device
-    with _lock:
-        if (entry := _entries.get(key)) is not None:
-            _entries.move_to_end(key)
+    entry = _entries.get((key, device))
     if entry is None:
-        if capturing:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("run the network once before capturing it, so that its plans exist")
-        made = _Entry(*built(build, device))  # outside the lock: it may need other tables
+        value, tensors = built(build, device)  # outside the lock: it may need other tables
         with _lock:
-            entry = _entries.setdefault(key, made)
+            made = _Entry(value, tensors, device.type == "cuda", next(_uses))
+            entry = _entries.setdefault((key, device), made)
             _evict()
-    if capturing:
+    entry.last_use = next(_uses)
+    if not entry.on_gpu:
+        return entry.value
+    if torch.cuda.is_current_stream_capturing():
         _captured[id(entry)] = entry
-    elif on_gpu and (stream := current_stream(device.index)) not in entry.streams:
+    elif (stream := current_stream(device.index)) not in entry.streams:
         for tensor in entry.tensors:
             tensor.record_stream(torch.cuda.current_stream(device))
         entry.streams.add(stream)
@@ -73,7 +75,7 @@ def built(build: Builder, device: torch.device) -> tuple[Any, list[Tensor]]:
 def _evict() -> None:
     total = sum(entry.nbytes for entry in _entries.values())
     while len(_entries) > 1 and (total > MAX_BYTES or len(_entries) > MAX_ENTRIES):
-        total -= _entries.popitem(last=False)[1].nbytes
+        total -= _entries.pop(min(_entries, key=lambda key: _entries[key].last_use)).nbytes
 
 
 def clear_plan_cache() -> None:

@@ -1,7 +1,5 @@
 """Every window, corner rule and grid against the float64 reference, on every kernel."""
 
-from collections import OrderedDict
-
 import numpy as np
 import pytest
 import torch
@@ -55,7 +53,7 @@ def random_layer(seed):
 def test_random_windows_under_either_kind_of_plan(seed, whole_tiles, monkeypatch):
     choose = passes._choose_block
     monkeypatch.setattr(passes, "_choose_block", lambda *args: choose(*args[:3], whole_tiles))
-    monkeypatch.setattr(tables, "_entries", OrderedDict())
+    monkeypatch.setattr(tables, "_entries", {})
     check(torch.device("cpu"), **random_layer(seed), ins=4, outs=4, dtype=torch.float64, batch=1)
 
 
@@ -166,7 +164,7 @@ def test_each_block_over_several_runs_of_the_builder(block, monkeypatch):
         return block, block.origins(grid, terms.step, device)
 
     monkeypatch.setattr(passes, "_choose_block", choose)
-    monkeypatch.setattr(tables, "_entries", OrderedDict())
+    monkeypatch.setattr(tables, "_entries", {})
     options = {"dtype": torch.float64, "batch": 1, "dilation": 3, "corners": "fill"}
     check(torch.device("cpu"), Grid(34, "xy"), 3, 1, 1, 1, **options)
 

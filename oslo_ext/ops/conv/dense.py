@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from ...geometry.conv.passes import bands, conv_passes
 from ...geometry.conv.stencils import Stencil
@@ -19,45 +18,35 @@ from ...geometry.grid import Grid, npix_of
 from .. import native, tables
 from ..layout import aligned_rows, channels_innermost, empty_like_form, kernel_rows, pixel_major
 from ..registry import Op, Tensors, factor_pairs, run
-from .kernel_choice import Work, choose_conv_kernel, uses_tensor_cores
+from .kernel_choice import Work, kernel_for, uses_tensor_cores
 
 
-class _Band(NamedTuple):
-    """The plan for some rows of a weight."""
-
-    rows: slice | None  # None is all
-    plan: Any  # csrc/common/conv.h's ConvPlan
-    passes: int
-    is_sparse: bool
+class _Plan(NamedTuple):
+    # For some lines of the weight (None is all), csrc/common/conv.h's ConvPlan.
+    bands: list[tuple[slice | None, Any]]
+    read: int  # pixels
+    written: int
+    work: Work
+    is_one_pass: bool
     borrowed: list[Tensor]
 
 
-def _plan(
-    stencil: str, source: str, target: str, adjoint: bool, device: torch.device
-) -> list[_Band]:
-    def build() -> tuple[list[_Band], list[Tensor]]:
+def _plan(stencil: str, source: str, target: str, adjoint: bool, device: torch.device) -> _Plan:
+    def build() -> tuple[_Plan, list[Tensor]]:
         window, grids = Stencil.from_key(stencil), (Grid.from_key(source), Grid.from_key(target))
-        sizes = [grid.npix for grid in (grids[::-1] if adjoint else grids)]
-        plan, parts = [], bands(window)
-        for rows in parts:
-            passes = conv_passes(
-                window, rows, *grids, adjoint, device, native.backend(device) == "cuda"
-            )
-            views = [
-                (
-                    to_dlpack(one.sources),
-                    to_dlpack(one.targets),
-                    one.taps.astype("int8").tobytes(),
-                    None if one.means is None else to_dlpack(one.means),
-                )
-                for one in passes
-            ]
-            bound = native.module.ConvPlan(views, *sizes)
-            borrowed = [table for one in passes for table in one if isinstance(table, Tensor)]
-            sparse = bool((passes[0].taps < 0).all((2, 3)).any())
-            some = rows if len(parts) > 1 else None
-            plan.append(_Band(some, bound, len(passes), sparse, borrowed))
-        return plan, [table for band in plan for table in band.borrowed]
+        read, written = (grid.npix for grid in (grids[::-1] if adjoint else grids))
+        parts, on_gpu = bands(window), native.backend(device) == "cuda"
+        bound, borrowed, count, is_sparse = [], [], 0, False
+        for lines in parts:
+            passes = conv_passes(window, lines, *grids, adjoint, device, on_gpu)
+            views = [(*one[:2], one.taps.astype("int8").tobytes(), one.means) for one in passes]
+            plan = native.module.ConvPlan(views, read, written)
+            bound.append((lines if len(parts) > 1 else None, plan))
+            borrowed += [table for one in passes for table in one if isinstance(table, Tensor)]
+            count += len(passes)
+            is_sparse |= bool((passes[0].taps < 0).all((2, 3)).any())
+        work: Work = "sparse convolution" if is_sparse else "convolution"
+        return _Plan(bound, read, written, work, count == 1, borrowed), borrowed
 
     return tables.cached((stencil, source, target, adjoint), device, build)
 
@@ -99,39 +88,52 @@ def _conv_kernel(
     relu: bool,
     groups: int,
 ) -> Tensor:
-    result = _conv_output(x, weight, bias, residual, stencil, source, target, adjoint, relu, groups)
-    if result.numel() == 0:
-        return result
     device = x.device
     plan = _plan(stencil, source, target, adjoint, device)
-    work: Work = "sparse convolution" if any(band.is_sparse for band in plan) else "convolution"
-    kernel = choose_conv_kernel(device, x.dtype, work).kernel
-    prepare = aligned_rows if uses_tensor_cores(kernel) else pixel_major
-    fuses_relu = relu and len(plan) == 1 and plan[0].passes == 1
-    if weight.stride(2) != weight.shape[3] * weight.stride(3):
+    channels = weight.shape[1] * groups if adjoint else weight.shape[0]
+    result = empty_like_form(x, plan.read, channels, plan.written)
+    if result.numel() == 0:
+        return result
+    kernel, fuses_relu = kernel_for(x, plan.work), relu and plan.is_one_pass
+    out = result
+    if x.dim() != 3:
+        x, out = kernel_rows(x, plan.read), kernel_rows(result, plan.written)
+    if bias is not None:
+        bias = bias.contiguous()
+    if residual is not None:
+        residual = pixel_major(kernel_rows(residual, plan.written))
+    *_, line_step, tap_step = weight.stride()
+    if line_step != weight.shape[3] * tap_step:
         weight = weight.contiguous()
-
-    def convolve(
-        x: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, out: Tensor
-    ) -> None:
-        x = prepare(x)
-        for rows, bound, *_ in plan:
-            taps = weight if rows is None else weight[:, :, rows]
-            native.launch("conv", x, taps, adjoint, bias, added, out, bound, fuses_relu, kernel)
-            bias, added = None, out
-
-    read, written = (target, source) if adjoint else (source, target)
-    npix = npix_of(written)
-    x, out = kernel_rows(x, npix_of(read)), kernel_rows(result, npix)
-    bias = None if bias is None else bias.contiguous()
-    added = None if residual is None else pixel_major(kernel_rows(residual, npix))
     if groups == 1:
-        convolve(x, weight, bias, added, out)
+        _convolve(x, weight, bias, residual, out, plan, adjoint, fuses_relu, kernel)
     else:
-        parts = (pixel_major(x), 1), (weight, 0), (bias, 0), (added, 1), (out, 1)
+        parts = (pixel_major(x), 1), (weight, 0), (bias, 0), (residual, 1), (out, 1)
         for group in _each_group(groups, *parts):
-            convolve(*group)
+            _convolve(*group, plan, adjoint, fuses_relu, kernel)  # type: ignore[call-arg]
     return result.relu_() if relu and not fuses_relu else result
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    added: Tensor | None,
+    out: Tensor,
+    plan: _Plan,
+    adjoint: bool,
+    relu: bool,
+    kernel: str,
+) -> None:
+    x = _readable(x, kernel)
+    for lines, bound in plan.bands:
+        taps = weight if lines is None else weight[:, :, lines]
+        native.launch("conv", x, taps, adjoint, bias, added, out, bound, relu, kernel)
+        bias, added = None, out
+
+
+def _readable(x: Tensor, kernel: str) -> Tensor:
+    return aligned_rows(x) if uses_tensor_cores(kernel) else pixel_major(x)
 
 
 def _weight_grad_output(
@@ -159,18 +161,16 @@ def _weight_grad_kernel(
     grad = _weight_grad_output(x, grad_out, stencil, source, target, dtype, groups)
     if x.numel() == 0 or grad.numel() == 0:
         return grad.zero_()
-    device = x.device
-    plan = _plan(stencil, source, target, False, device)
-    kernel = choose_conv_kernel(device, x.dtype, "weight gradient").kernel
-    prepare = aligned_rows if uses_tensor_cores(kernel) else pixel_major
+    plan, kernel = _plan(stencil, source, target, False, x.device), kernel_for(x, "weight gradient")
 
     def correlate(x: Tensor, grad_out: Tensor, grad: Tensor) -> None:
-        x, grad_out = prepare(x), prepare(grad_out)
-        for rows, bound, *_ in plan:
-            taps = grad if rows is None else grad[:, :, rows]
+        x, grad_out = _readable(x, kernel), _readable(grad_out, kernel)
+        for lines, bound in plan.bands:
+            taps = grad if lines is None else grad[:, :, lines]
             native.launch("conv_weight_grad", x, grad_out, taps, bound, kernel)
 
-    x, grad_out = kernel_rows(x, npix_of(source)), kernel_rows(grad_out, npix_of(target))
+    if x.dim() != 3:
+        x, grad_out = kernel_rows(x, plan.read), kernel_rows(grad_out, plan.written)
     if groups == 1:
         correlate(x, grad_out, grad)
     else:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from ...geometry.conv.depthwise import adjoint_seams, depthwise_pass
 from ...geometry.conv.stencils import Stencil
@@ -26,8 +25,8 @@ def plan_of(stencil: str, source: str, target: str, adjoint: bool, device: torch
         *indices, stride = depthwise_pass(window, *grids, adjoint, device)
         seams = [*adjoint_seams(window, *grids, device)] if adjoint else []
         rows = [grid.npix for grid in (grids[::-1] if adjoint else grids)]
-        bound = (*map(to_dlpack, indices), stride, *rows)
-        return (bound, tuple(map(to_dlpack, seams)) or None), indices + seams
+        bound = (*indices, stride, *rows)
+        return (bound, tuple(seams) or None), indices + seams
 
     return tables.cached(("depthwise", stencil, source, target, adjoint), device, build)
 

@@ -65,6 +65,13 @@ def choose_conv_kernel(
     return _choose_on_gpu(device, dtype, work, exact, _selected)
 
 
+def kernel_for(x: torch.Tensor, work: Work) -> str:
+    """The name alone. On the CPU there is seldom anything to choose, and small calls notice."""
+    if _selected is None and x.is_cpu and native.cpu_backend != "cuda":
+        return "auto"
+    return choose_conv_kernel(x.device, x.dtype, work).kernel
+
+
 @cache
 def _choose_on_gpu(
     device: torch.device, dtype: torch.dtype, work: Work, exact: bool, selected: str | None
