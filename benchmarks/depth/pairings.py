@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=150)
     parser.add_argument("--learning-rate", type=float, default=depth.RECIPE.learning_rate)
     parser.add_argument("--batch-size", type=int, default=depth.BATCH_SIZE)
+    parser.add_argument("--patch", type=int, default=depth.PATCH_SIZE)
     parser.add_argument("--device")
     args = parser.parse_args()
 
@@ -33,7 +34,9 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     maps, folder = read_clean_maps(args.maps), args.output
     device = pick_device(args.device)
-    trainer = depth.DepthTrainer(maps, device, batch_size=args.batch_size, sensor_share=0.2)
+    trainer = depth.DepthTrainer(
+        maps, device, batch_size=args.batch_size, patch_size=args.patch, sensor_share=0.2
+    )
     recipe = replace(depth.RECIPE, seconds=args.seconds, learning_rate=args.learning_rate)
 
     firsts = [SRCNN(3), SRCNN(5)]

@@ -37,9 +37,9 @@ def print_holes(maps: dict[str, np.ndarray]) -> None:
         print(f"{name:14}" + "".join(f"{cell:10.2f}" for cell in cells), flush=True)
 
 
-def print_steps_and_slopes() -> None:
-    y, x = np.indices((256, 256))
-    side = (x - 128.2) * 0.96 + (y - 128) * 0.28
+def print_steps_and_slopes(size: int) -> None:
+    y, x = np.indices((size, size)) - size / 2
+    side = (x - 0.2) * 0.96 + y * 0.28
     clean, near = np.where(side > 0, 3000.0, 1000.0), abs(side) <= 5
     print("\nA step from 1 m to 3 m, noise estimated: RMS error in mm")
     for sigma in (2, 15, 50):
@@ -87,10 +87,11 @@ def print_hard_cases() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("maps", type=Path, nargs="?", help="clean maps, for the test of holes")
+    parser.add_argument("--shrink", type=int, default=1, help="divides the steps' and slopes' size")
     args = parser.parse_args()
     if args.maps:
         print_holes(read_clean_maps(args.maps))
-    print_steps_and_slopes()
+    print_steps_and_slopes(256 // args.shrink)
     print_hard_cases()
 
 

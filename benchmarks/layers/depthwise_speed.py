@@ -23,6 +23,9 @@ class Layer(NamedTuple):
     stride: int = 1
     gpu_batch: int = 8
 
+    def shrunk(self, factor: int) -> "Layer":
+        return self._replace(nside=max(self.nside // factor, 4))
+
     def __str__(self) -> str:
         window = "" if self.kind == "bilinear" else f" {self.size}x{self.size}"
         window += ", stride 2" if self.stride == 2 else ""
@@ -107,9 +110,8 @@ def rows(
 
 def gpu_rows(device: torch.device, shrink: int) -> Iterator[dict[str, Any]]:
     for layer in DEPTHWISE + POOLING:
-        small = layer._replace(nside=max(layer.nside // shrink, 4))
         batch, compiled = max(layer.gpu_batch // shrink, 1), layer in DEPTHWISE[:3]
-        yield from rows(small, batch, torch.device(device), "bfloat16", 3, compiled)
+        yield from rows(layer.shrunk(shrink), batch, torch.device(device), "bfloat16", 3, compiled)
 
 
 def main() -> None:
@@ -119,13 +121,19 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="also time the rival compiled")
+    parser.add_argument("--shrink", type=int, default=1, help="divides nside")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     print(f"{args.dtype} on {args.device}, {torch.get_num_threads()} threads; ms, and times ours")
     for layer in DEPTHWISE + POOLING:
         for row in rows(
-            layer, args.batch, torch.device(args.device), args.dtype, args.rounds, args.compile
+            layer.shrunk(args.shrink),
+            args.batch,
+            torch.device(args.device),
+            args.dtype,
+            args.rounds,
+            args.compile,
         ):
             own = row["ms"].pop("ours")
             others = (f"{name} {ms:7.2f} {ms / own:5.2f}x" for name, ms in row["ms"].items())

@@ -14,10 +14,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", default=["bilinear", "conservative"])
     parser.add_argument("--nsides", nargs="+", type=int, default=[64, 256])
+    parser.add_argument("--rows", type=int, default=721, help="of latitude")
     args = parser.parse_args()
-    lat, lon = np.linspace(90, -90, 721), np.arange(1440) / 4
+    lat, lon = np.linspace(90, -90, args.rows), np.linspace(0, 360, 2 * args.rows - 2, False)
     waves, areas = harmonics(lon, lat[:, None]).float(), cell_areas(lat)
-    rain = torch.rand(721, 1440, generator=torch.Generator().manual_seed(0)) ** 9
+    rain = torch.rand(len(lat), len(lon), generator=torch.Generator().manual_seed(0)) ** 9
     mean = rain.double().mean(1) @ areas
     for method in args.methods:
         for grid in map(Grid, args.nsides):

@@ -27,11 +27,11 @@ SIGNALS = (0.3, 1, 3, 30, 1000)  # RMS, times the noise's
 FEATURES = ("", "ridge", "sources")
 
 
-def simulated(denoise, nside, first_seed):
+def simulated(denoise, nside, first_seed, every):
     print("slope beam signal feature | Wiener | sigma given | no sigma")
     given, measured, behind, refused = [], [], [], []
     cases = itertools.product(SLOPES, BEAMS, SIGNALS, FEATURES)
-    for seed, (slope, beam, signal, feature) in enumerate(cases, first_seed):
+    for seed, (slope, beam, signal, feature) in list(enumerate(cases, first_seed))[::every]:
         sky, spectrum = gaussian_sky(nside, slope, signal, beam, seed)
         sky += bright(feature, nside, seed)
         noisy = sky + noise(len(sky), seed=seed)
@@ -54,8 +54,9 @@ def simulated(denoise, nside, first_seed):
         print(f"{case} | {best:6.3f} | {given[-1]:11.3f} | {blind}".replace("nan", "   "))
     print(f"sigma given: at most {max(given):.3f} times the input's error, in {len(given)} skies")
     print(f"  where the signal is at most the noise: at most {max(behind):.3f} times Wiener's")
-    print(f"no sigma: at most {max(measured):.3f} times the input's, in {len(measured)} skies")
-    print(f"  {len(refused)} ask for sigma, from a signal of {min(refused)} times the noise")
+    worst, least = max(measured, default=np.nan), min(refused, default=np.nan)
+    print(f"no sigma: at most {worst:.3f} times the input's, in {len(measured)} skies")
+    print(f"  {len(refused)} ask for sigma, from a signal of {least} times the noise")
 
 
 def polarisation(denoise, nside):
@@ -87,13 +88,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nside", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--every", type=int, default=1, help="take only each n-th of the 90 skies")
     parser.add_argument("--real", nargs=2, metavar="FITS")
     parser.add_argument("--weights")
     parser.add_argument("--device")
     args = parser.parse_args()
     model = load_denoiser(args.weights) if args.weights else None
     denoise = partial(denoise_map, order="ring", model=model, device=args.device)
-    simulated(denoise, args.nside, args.seed)
+    simulated(denoise, args.nside, args.seed, args.every)
     polarisation(denoise, max(args.nside, 64))
     if args.real:
         real(denoise, args.real)

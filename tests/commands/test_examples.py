@@ -1,4 +1,4 @@
-"""The examples that train or restore run as they are, and do what they claim."""
+"""Every example runs as it is, and does what it claims."""
 
 import re
 import runpy
@@ -22,6 +22,21 @@ def figures_of(tmp_path, monkeypatch, capsys):
         return [float(number) for number in re.findall(r"\d+\.\d+", capsys.readouterr().out)]
 
     return run
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_every_example_is_run_by_a_test_below(name):
+    assert f'figures_of("{name}")' in Path(__file__).read_text()
+
+
+def test_the_photo_is_denoised(figures_of):
+    before, after = figures_of("denoise_panorama.py")
+    assert after > before + 8
+
+
+def test_the_depth_frame_is_denoised(figures_of):
+    before, after = figures_of("denoise_depth.py")
+    assert after < before / 3
 
 
 def test_the_swap_mends_the_edges_of_faces(figures_of):

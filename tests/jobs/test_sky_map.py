@@ -137,13 +137,18 @@ def test_another_order_is_named(model, true, said, slope, signal):
 def test_maps_that_follow_the_rings_are_in_no_other_order(denoise):
     height = healpy.pix2vec(32, np.arange(NPIX))[2]
     stripes = noise(127)[np.unique(height, return_inverse=True)[1]]
-    for sky in 100 * height, 100 * np.exp(-50 * height**2), 10 * stripes:
-        assert rms(denoise(sky + noise(NPIX), 1) - sky) < 1.01
+    for sky, left in (
+        (100 * height, 0.3),
+        (100 * np.exp(-50 * height**2), 0.5),
+        (10 * stripes, 1.01),
+    ):
+        assert rms(denoise(sky + noise(NPIX), 1) - sky) < left
 
 
 def test_a_sharpened_map_is_in_no_other_order(denoise):
     white = noise(NPIX)
-    denoise(white - white[healpy.get_all_neighbours(32, np.arange(NPIX))].mean(0), 0.1)
+    sharp = white - white[healpy.get_all_neighbours(32, np.arange(NPIX))].mean(0)
+    assert rms(denoise(sharp, 0.1) - sharp) < 0.1
 
 
 @pytest.mark.parametrize("sigma", [0.02, 0.1])
@@ -246,10 +251,18 @@ def test_zero_is_data_among_integers(denoise, sky):
     assert rms((result - 10 * sky)[noisy == 0]) < 2
 
 
-@pytest.mark.parametrize("dipole", [100, 1e4, 1e8])
-def test_a_strong_background_does_no_harm(denoise, sky, dipole):
+@pytest.mark.parametrize("dipole, left", [(100, 0.35), (1e4, 0.65), (1e5, 0.8)])
+def test_noise_is_removed_from_a_strong_background(denoise, sky, dipole, left):
     sky = sky + dipole * healpy.pix2vec(32, np.arange(NPIX))[0]
-    assert rms(denoise(sky + noise(NPIX), 1) - sky) < (0.4 if dipole == 100 else 1.01)
+    assert rms(denoise(sky + noise(NPIX), 1) - sky) < left
+
+
+def test_values_too_large_for_float32_to_see_their_noise_stay(denoise, sky):
+    far = healpy.pix2vec(32, np.arange(NPIX))[0] > 0.8
+    noisy = sky + noise(NPIX) + 1e8 * far
+    result = denoise(noisy, 1)
+    np.testing.assert_array_equal(result[far], noisy[far])
+    assert rms((result - sky)[~far]) < 0.3
 
 
 @pytest.mark.parametrize(("gain", "offset"), [(1e-30, 0), (1e200, 0), (1, -1e9), (-1, 100)])

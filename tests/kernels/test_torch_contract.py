@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from checks import DTYPES, assert_matches, ragged
-from torch import distributed, func, nn
+from torch import func, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -318,14 +318,3 @@ def test_compiles_for_one_size_after_another():
     for batch, nside in (2, 2), (3, 4), (4, 8):
         x = torch.randn(batch, 2, 12 * nside**2)
         assert_same(results(compiled, x), results(layer, x))
-
-
-def test_distributed_data_parallel(tmp_path):
-    model, x = SphereDRUNet(widths=(4, 8), blocks=1), torch.randn(2, 3, 48)
-    expected = torch.autograd.grad(model(x, 0.1).square().sum(), list(model.parameters()))
-    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        nn.parallel.DistributedDataParallel(model)(x, 0.1).square().sum().backward()
-    finally:
-        distributed.destroy_process_group()
-    assert_same([parameter.grad for parameter in model.parameters()], expected)

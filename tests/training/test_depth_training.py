@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from oslo_ext import PCNN, SRCNN
+from oslo_ext import PCNN, SRCNN, denoise_depth
 from oslo_ext.cli import main
 from oslo_ext.data.depth import sensors
 from oslo_ext.data.depth.maps import read_clean_maps
 from oslo_ext.data.depth.scenes import Dice, RealScenes
+from oslo_ext.data.draws import with_noise
 from oslo_ext.evaluation import depth_scores
 from oslo_ext.training import depth
 from oslo_ext.training.depth.batches import DepthBatches
@@ -128,7 +129,12 @@ def test_train_then_evaluate(maps, tmp_path, capsys):
         "bilateral",
         "SRCNN",
     ]
-    assert all(float(row.split()[-1]) > 24 for row in rows)
+    clean, printed = read_clean_maps(maps)["large.png"], [float(row.split()[-3]) for row in rows]
+    noisy = with_noise(clean, 15, 0)
+    ours = denoise_depth(noisy, 15, np.ones(noisy.shape, bool), model=trained)
+    assert printed[-1] == pytest.approx(20 * np.log10(255 / np.std(ours - clean, mean=0)), abs=0.01)
+    gains = np.subtract(printed, 20 * np.log10(255 / 15))  # over doing nothing
+    assert gains.min() > 1 and gains[3:].min() > 8
 
 
 def test_filters_are_tuned_to_the_noise():

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from processes import exit_codes
 from samples import random_pixels, save
 
 from oslo_ext.training.loop import CHECKPOINT_NAME, LOG_NAME
@@ -84,13 +84,7 @@ def live(photos, folder, arm=None, *arguments):
 
 
 def exit_code(*arguments):
-    # Forks of a process that has imported torch, but not used it, start at once.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "torch._dynamo", "oslo_ext.training.panorama"])
-    process = context.Process(target=live, args=arguments, daemon=True)
-    process.start()
-    process.join(120)
-    return process.exitcode
+    return exit_codes(live, arguments)[0]
 
 
 def logged_losses(path):

@@ -1,20 +1,20 @@
 from dataclasses import replace
-from functools import partial
 
 import cv2
 import numpy as np
 import pytest
 import torch
 
-from oslo_ext import Grid, SphereDRUNet
+from oslo_ext import Grid, SphereDRUNet, denoise_panorama
 from oslo_ext.cli import main
 from oslo_ext.data.camera import photograph
-from oslo_ext.data.draws import Draws
+from oslo_ext.data.draws import Draws, with_noise
 from oslo_ext.data.jpeg import compress
 from oslo_ext.data.photos import PhotoStream, list_photos
-from oslo_ext.data.views import random_mosaic, random_view
+from oslo_ext.data.views import random_mosaic
 from oslo_ext.functional import sphere_conv2d
-from oslo_ext.training.panorama import PRESETS, WEIGHTS_NAME, patch_pool
+from oslo_ext.metrics import ws_psnr
+from oslo_ext.training.panorama import PRESETS, WEIGHTS_NAME, pairs, patch_pool
 from oslo_ext.training.panorama.pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair
 from oslo_ext.training.panorama.patches import PatchLayout
 
@@ -56,13 +56,33 @@ def test_a_batch_depends_on_its_step_alone(photos):
     assert not torch.equal(batches[8], batches[9])
 
 
-def test_every_kind_of_pair_has_a_noise_map_near_its_noise():
-    photo, ratios = torch.from_numpy(scene(0)), []
-    for seed in range(60):
-        pair = mixed_pair(partial(random_view, photo), 16, Draws([seed], CPU))
-        assert pair.isfinite().all()
-        ratios.append((pair[:, NOISY] - pair[:, CLEAN]).std() / pair[:, NOISE_MAP].mean())
-    assert 0.7 < np.nanmedian(ratios) < 1.1
+def noises_and_maps(kind, monkeypatch):
+    """Of 16 pairs of one kind, from a plain grey scene."""
+
+    def grey(width, *_):
+        return torch.full((3, width // 2, width), 0.5)
+
+    monkeypatch.setattr(pairs, "_KINDS", {kind: 1})
+    made = torch.stack([mixed_pair(grey, 28, Draws([seed], CPU)) for seed in range(16)])
+    assert made.isfinite().all()
+    return (made[..., NOISY] - made[..., CLEAN]).std((1, 2)), made[..., NOISE_MAP].mean((1, 2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high"),
+    # On the sphere a photo's noise lacks its finest part, so it is a little under its map.
+    [("white", 0.7, 0.95), ("on the sphere", 0.97, 1.03), ("clean", 0, 0), ("blank", 0, 0)],
+)
+def test_every_pair_has_the_noise_that_its_map_states(monkeypatch, kind, low, high):
+    noise, stated = noises_and_maps(kind, monkeypatch)
+    assert ((low * stated <= noise) & (noise <= high * stated)).all()
+    assert (stated > 0).all() or kind == "clean"
+
+
+def test_a_cameras_noise_map_is_a_hint_that_follows_its_noise(monkeypatch):
+    noise, stated = noises_and_maps("camera", monkeypatch)
+    assert (noise > 0).all() and 0.7 < noise.mean() / stated.mean() < 1.4
+    assert torch.stack([noise, stated]).corrcoef()[0, 1] > 0.8
 
 
 def test_a_large_folder_is_seen_whole_and_decoded_seldom():
@@ -107,7 +127,12 @@ def test_the_commands_train_and_score(photos, tmp_path, preset, monkeypatch, cap
     assert main(["evaluate", "panorama", str(photos), "--sigma=30", f"--weights={weights}"]) == 0
     name, score = capsys.readouterr().out.splitlines()[-1].split()
     assert name == "mean"
-    assert 5 < float(score) < 40
+    model, scores = SphereDRUNet.load(weights), []
+    for seed in range(5):
+        clean = np.float32(scene(seed)[..., ::-1]) / 255
+        denoised = denoise_panorama(with_noise(clean, 30 / 255, seed), 30 / 255, model=model)
+        scores.append(ws_psnr(denoised.clip(0, 1), clean))
+    assert float(score) == pytest.approx(np.mean(scores), abs=0.01)
 
 
 def test_a_mosaic_at_zoom_one_holds_the_photos_own_pixels():
