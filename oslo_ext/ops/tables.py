@@ -2,7 +2,9 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +36,9 @@ class _Entry:
 
 _entries: dict[Hashable, _Entry] = {}
 _uses = itertools.count()
-_captured: dict[int, _Entry] = {}  # a CUDA graph may replay at any time, so these are never freed
+# The tables that CUDA graphs read, by id. A graph that is not ours may replay at any time, so the
+# default is never freed.
+_captured: ContextVar[dict[int, Tensor]] = ContextVar("captured", default={})  # noqa: B039
 _lock = threading.RLock()
 
 
@@ -53,12 +57,22 @@ def cached(key: Hashable, device: torch.device, build: Builder) -> Any:
     if not entry.on_gpu:
         return entry.value
     if torch.cuda.is_current_stream_capturing():
-        _captured[id(entry)] = entry
+        _captured.get().update({id(tensor): tensor for tensor in entry.tensors})
     elif (stream := current_stream(device.index)) not in entry.streams:
         for tensor in entry.tensors:
             tensor.record_stream(torch.cuda.current_stream(device))
         entry.streams.add(stream)
     return entry.value
+
+
+@contextmanager
+def captured_tables() -> Iterator[dict[int, Tensor]]:
+    """Collects the tables that this thread's CUDA graph captures. Keep them while it lives."""
+    token = _captured.set({})
+    try:
+        yield _captured.get()
+    finally:
+        _captured.reset(token)
 
 
 def built(build: Builder, device: torch.device) -> tuple[Any, list[Tensor]]:

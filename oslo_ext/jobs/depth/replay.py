@@ -8,10 +8,12 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from ...ops.tables import captured_tables
+
 Work = Callable[..., Tensor]
 
 _EAGER_CALLS = 2  # a size that comes less often is not worth a capture
-_REMEMBERED = 6  # a frame size takes up to four, and each graph holds its working memory
+_REMEMBERED = 6  # graphs: one frame size needs up to four, and each holds its working memory
 
 _lock = threading.Lock()
 
@@ -23,8 +25,13 @@ class _Graph:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work(*self._inputs)  # plans and workspaces must exist before the capture
-        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+        with (
+            captured_tables() as self._tables,
+            torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
+        ):
             self._output = work(*self._inputs)
+        for table in self._tables.values():  # a replay may still be running when they are freed
+            table.record_stream(torch.cuda.current_stream())
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
         for captured, tensor in zip(self._inputs, inputs, strict=True):
