@@ -19,8 +19,8 @@ area = lat.deg2rad().cos().clamp(min=0)[:, None]
 def simulate(count: int) -> torch.Tensor:
     """(count, 1, 37, 72): sums of plane waves, with unit variance."""
     north, east = torch.meshgrid(lat.deg2rad(), lon.deg2rad(), indexing="ij")
-    place = torch.stack([north.cos() * east.cos(), north.cos() * east.sin(), north.sin()], -1)
-    phases = place @ (4 * torch.randn(count, 1, 3, 32)) + 7 * torch.rand(count, 1, 1, 32)
+    rays = torch.stack([north.cos() * east.cos(), north.cos() * east.sin(), north.sin()], -1)
+    phases = rays @ (4 * torch.randn(count, 1, 3, 32)) + 7 * torch.rand(count, 1, 1, 32)
     return phases.cos().sum(-1)[:, None] / 4
 
 

@@ -20,7 +20,7 @@ from .tasks import Task, check_input, plan
 
 
 class Item(Protocol):
-    """A file that has been read, and found fit for its output."""
+    """A file that has been read, and that its output's format can hold."""
 
     def denoise(self, model: Any, device: Any) -> dict[str, Outcome]:
         """What was done to each column, or under "" to the whole. Sigma is on --sigma's scale."""
@@ -113,7 +113,7 @@ def _write(task: Task, args: argparse.Namespace, item: Item) -> None:
     if lost:
         warn(f"{task.target} does not carry over {', '.join(lost)}")
     if task.preview:
-        from ..files.preview import write_preview
+        from .preview import write_preview
 
         with _writing(task.preview):
             write_preview(task.preview, item.picture(), task.source)
@@ -126,7 +126,7 @@ def _described(part: str, outcome: Outcome) -> str:
 
 
 def _announce(task: Task, outcomes: dict[str, Outcome], seconds: float, quiet: bool) -> None:
-    """One line for the file. --quiet hides it, but not that work which was asked for is undone."""
+    """One line for the file. With --quiet, only a warning about what was left unchanged."""
     if not quiet:
         parts = [_described(part, outcome) for part, outcome in outcomes.items()]
         note(f"{task.source} -> {task.target} ({'; '.join([*parts, f'{seconds:.1f} s'])})")
@@ -151,7 +151,8 @@ def _process(
     writing: Future[None] | None = None
     # On Ctrl-C, leaving this block lets a write in progress finish.
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-        writer.submit(int).result()  # a thread that Ctrl-C catches starting is not waited for
+        # Starts the thread now: if Ctrl-C came while it was starting, it would not be waited for.
+        writer.submit(int).result()
         reads = (reader.submit(_read, task, args, open_item) for task in tasks)
         upcoming = next(reads, None)
         for task in tasks:

@@ -8,7 +8,7 @@ import warnings
 from contextlib import suppress
 from typing import TextIO
 
-# With those that break a line or reverse its direction.
+# Control characters, and the Unicode ones that break a line or reverse its direction.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -33,13 +33,13 @@ def warn(message: str) -> None:
 
 
 def say(text: str) -> None:
-    """Prints a command's result, which must not be lost in silence."""
+    """Prints a command's result. If that fails, so does the command."""
     for line in text.split("\n"):
         _write(line, sys.stdout)
 
 
 def note(message: str) -> None:
-    """Prints a line about work that has succeeded whether or not anyone can read of it."""
+    """Prints a line about finished work. If that fails, the command only warns."""
     try:
         _write(message, sys.stdout)
     except OSError as error:
@@ -47,8 +47,8 @@ def note(message: str) -> None:
 
 
 def _write(line: str, stream: TextIO | None) -> None:
-    """Above any progress bar, and safe for file names that would steer the terminal or that it
-    cannot encode. A stream that has failed is not tried again."""
+    """Prints above any progress bar, with escapes for control characters and for whatever the
+    terminal cannot encode. A stream that has failed is not tried again."""
     from tqdm import tqdm
 
     if stream is None:  # it was closed when the program started
@@ -61,12 +61,12 @@ def _write(line: str, stream: TextIO | None) -> None:
     except OSError as error:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
-        if not isinstance(error, BrokenPipeError):  # there the reader, such as `head`, has enough
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` may stop early
             raise OSError(error.errno, error.strerror, "standard output") from error
 
 
 def quiet_libraries() -> None:
-    """Decoders remark on harmless oddities of real files; what matters they raise."""
+    """Hides decoders' warnings about harmless oddities. Real faults are still raised."""
     for name in ("tifffile", "imagecodecs"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", module=r"PIL\.|astropy\.")

@@ -34,9 +34,9 @@ def _panorama(args: argparse.Namespace, device: Any) -> tuple[str, Any]:
     import numpy as np
 
     from ..data.town_square import panorama_scene
-    from ..files.preview import compare_photos
     from ..jobs.panorama import denoise_panorama
     from ..metrics import ws_psnr
+    from .preview import compare_photos
 
     clean, sigma = panorama_scene(args.width // 2), args.sigma / 255
     noisy = clean + sigma * np.random.default_rng(0).standard_normal(clean.shape, np.float32)
@@ -54,8 +54,8 @@ def _depth(args: argparse.Namespace, device: Any) -> tuple[str, Any]:
     import numpy as np
 
     from ..data.town_square import depth_scene
-    from ..files.preview import compare_depths
     from ..jobs.depth import denoise_depth
+    from .preview import compare_depths
 
     clean = depth_scene(args.width * 15 // 32, args.width * 5 // 8)
     valid = clean > 0
@@ -88,8 +88,8 @@ def run(args: argparse.Namespace) -> int:
     for path in scenes:
         check_free(path, args.overwrite)
 
-    from ..files.preview import write_preview
     from ..jobs.devices import pick_device
+    from .preview import write_preview
 
     device = pick_device(args.device)
     for path, scene in scenes.items():

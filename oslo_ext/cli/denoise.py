@@ -108,8 +108,8 @@ class _Photo:
         }
 
     def picture(self) -> Any:
-        from ..files.preview import compare_photos
         from ..jobs.panorama.linear_light import compressed, typical_light
+        from .preview import compare_photos
 
         before, after = self.file.pixels, self.result
         if self.linear:

@@ -61,8 +61,8 @@ class _DepthMap:
     def picture(self) -> Any:
         import numpy as np
 
-        from ..files.preview import compare_depths
         from ..jobs.depth.holes import default_valid
+        from .preview import compare_depths
 
         maps = self.file.values, self.result
         return compare_depths(*(np.where(default_valid(one), one, 0) for one in maps))

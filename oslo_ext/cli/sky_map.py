@@ -31,7 +31,7 @@ class SkyMap:
         return outcomes
 
     def picture(self) -> Any:
-        from ..files.preview import compare_sky_maps
+        from .preview import compare_sky_maps
 
         assert self.before is not None
         return compare_sky_maps(self.before, self._first_column(), self.tables[0].order)

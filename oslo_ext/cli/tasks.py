@@ -27,7 +27,7 @@ def _files_in(
     folder: Path, suffixes: tuple[str, ...], patterns: list[str], outputs: set[str]
 ) -> Iterator[Path]:
     """Hidden files (macOS leaves them on cards) and this command's own outputs are not inputs. A
-    folder that cannot be read is one, so that it fails by itself as a bad file does."""
+    folder that cannot be read is listed as an input, so that it fails alone, as a bad file does."""
     others: list[str] = []
     errors: list[OSError] = []
     for parent, folders, names in os.walk(folder, onerror=errors.append):
@@ -87,7 +87,7 @@ def _names_a_folder(text: str) -> bool:
 
 
 def _check_preview(path: Path) -> None:
-    from ..files.preview import check_preview_output, is_other_picture
+    from .preview import check_preview_output, is_other_picture
 
     check_preview_output(path)
     check_folder(path.parent, create=False)

@@ -51,14 +51,14 @@ def _ground(points: np.ndarray) -> np.ndarray:
 def _houses(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The colour of the ring of houses, and whether each point is below the roofs."""
     random = np.random.default_rng(1)
-    place = (np.arctan2(points[:, 1], points[:, 0]) / (2 * np.pi) + 0.5) * _HOUSES
-    house, height = place.astype(int) % _HOUSES, points[:, 2] + _EYE_HEIGHT
+    around = (np.arctan2(points[:, 1], points[:, 0]) / (2 * np.pi) + 0.5) * _HOUSES
+    house, height = around.astype(int) % _HOUSES, points[:, 2] + _EYE_HEIGHT
     eaves = 1.5 * random.integers(2, 5, _HOUSES)[house]
     walls = np.array([0.8, 0.68, 0.56]) + random.uniform(-0.16, 0.16, (_HOUSES, 3))
-    window = (np.abs(3 * place % 1 - 0.5) < 0.22) & (np.abs(height / 1.5 % 1 - 0.55) < 0.25)
+    window = (np.abs(3 * around % 1 - 0.5) < 0.22) & (np.abs(height / 1.5 % 1 - 0.55) < 0.25)
     colour = _mix(walls[house], (0.14, 0.18, 0.26), window)
     colour = _mix(colour, (0.55, 0.26, 0.2), height > eaves)
-    return colour, height < eaves + 1.2 - 2.4 * np.abs(place % 1 - 0.5)
+    return colour, height < eaves + 1.2 - 2.4 * np.abs(around % 1 - 0.5)
 
 
 def _trace(rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -45,7 +45,7 @@ def _tagged_view(tags: dict[str, float], width: int, height: float) -> View:
     slack = max(1, full_height / 100)  # stitchers round each tag on its own
     if top < -slack or top + crop_height > full_height + slack or crop_width > full_width + slack:
         raise ValueError("its crop does not fit inside the full panorama")
-    # The crop's left edge only turns the photo about the poles, which is nothing to a denoiser.
+    # The crop's left edge only turns the photo about the poles, which does not affect denoising.
     across = 360 if crop_width >= full_width - 1 else 360 * crop_width / full_width
     north, south = (90 - 180 * row / full_height for row in (top, top + crop_height))
     return View(-across / 2, across / 2, max(south, -90), min(north, 90))
@@ -78,7 +78,7 @@ def view_of(photo: ImageFile, *, stereo: bool = False) -> View:
             return _tagged_view(numbers, width, eye_height)
         if not _has_shape(width, eye_height, 2):
             size = f"{'each eye' if stereo else 'it'} is {width}x{eye_height:g}"
-            raise ValueError(f"{size}, not 2:1, and no GPano tags give its place")
+            raise ValueError(f"{size}, not 2:1, and no GPano tags say what it shows")
     except ValueError as error:
         square = not stereo and _has_shape(width, height / 2, 2)
         hint = "if it is over-under stereo add --stereo, or else " * square

@@ -27,8 +27,8 @@ class Raster:
     exif: bytes = b""  # from the TIFF header on
     xmp: bytes = b""
     icc: bytes = b""
-    native: Any = None  # what only the same format can take back; its codec gives it meaning
-    native_names: list[str] = field(default_factory=list)  # those things, as users know them
+    native: Any = None  # data that only this format's codec understands, and can write again
+    native_names: list[str] = field(default_factory=list)  # that data's names, for warnings
     lost: list[str] = field(default_factory=list)  # what no output will hold
     no_data: float | None = None  # the value that marks a depth map's holes, if the file names one
     crop: tuple[int, int, int] | None = None  # a larger frame's width and height, and our top in it
@@ -57,7 +57,7 @@ class Format:
     read_depth: Callable[[Path], Raster] | None = None  # where a depth map is read differently
 
     def write(self, raster: Raster, path: Path, source: Path | None = None) -> None:
-        """Whole or not at all. Encoders get no real file, since some miss a full disk."""
+        """Whole or not at all. It is encoded in memory, since some encoders ignore a full disk."""
         encoded = io.BytesIO()
         self.encode(raster, encoded)
         with atomic_path(path, source) as partial:

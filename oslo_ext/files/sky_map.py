@@ -55,7 +55,7 @@ class SkyMapFile:
         for mark in (self.table.header.get("BAD_DATA"), null):
             if isinstance(mark, int | float):
                 holes |= stored == mark
-        if null is not None:  # the standard has it before scaling, and astropy writes it after
+        if null is not None:  # the standard's TNULL is an unscaled value; astropy's is scaled
             holes |= np.ravel(self._unscaled(column)) == null
         values = stored.astype(np.result_type(stored.dtype, np.float32))
         values[holes] = np.nan
@@ -195,7 +195,7 @@ def _value_columns(table: fits.BinTableHDU) -> list[str]:
 
 
 def _chosen_columns(tables: list[list[str]], wanted: Sequence[str]) -> list[list[str]]:
-    """Of each table's columns of numbers."""
+    """The columns to denoise in each table, from the names of its columns of numbers."""
     every = [*dict.fromkeys(name for names in tables for name in names)]
     if not every:
         raise UnusableFile("its table has no column of numbers")
@@ -253,7 +253,7 @@ def read_sky_maps(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> 
             raise UnusableFile(
                 "it holds no HEALPix map: no table has ORDERING = 'RING' or 'NESTED'"
             )
-        if len(tables) == 1:  # what is wrong with it says more than its columns do
+        if len(tables) == 1:  # a bad ORDERING is a more useful error than a missing column
             _order(tables[0].header)
         chosen = _chosen_columns([_value_columns(table) for table in tables], columns)
         return [_sky_map(path, hdus, *pair) for pair in zip(tables, chosen, strict=True) if pair[1]]

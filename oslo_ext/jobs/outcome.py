@@ -22,7 +22,7 @@ Report = Callable[[Outcome], None]
 
 
 def tell(report: Report | None, outcome: Outcome) -> None:
-    """With no one to report to, a job that did nothing without being asked to warns."""
+    """Calls `report`. Without one, warns if data was left unchanged though no sigma was given."""
     if report is not None:
         report(outcome)
     elif outcome.unchanged and outcome.source != "given":

@@ -8,6 +8,7 @@ from ..functional.bilateral import bilateral_filter
 from .srcnn import SRCNN, DepthDenoiser
 from .stored import SHIPPED
 
+# Part of the architecture: every weight file was trained with it.
 _MIDDLE_FILTER = (9, 2.0, 0.2)  # window, sigma_space, sigma_range in units of the noise
 
 

@@ -31,10 +31,12 @@ from ..ops.recycling import recycled_signals
 from ..ops.windows import FEATURES, PLANES, WINDOW, windows
 from .stored import SHIPPED, StoredModel, read_weights
 
+# These two are part of the architecture: every weight file was trained with them.
 _ROUGH_FILTER = (7, 2.0, 2.5)  # makes the first estimate: window, sigma_space, sigma_range
-_OUTPUT_SCALE = 0.1  # corrections are this small, and Adam's steps are not scaled to them
+_OUTPUT_SCALE = 0.1  # corrections are about this size, so the last layer's output is near 1
 _TILE_SIDE = {"cpu": 320, "cuda": 1280}
-_ROWS_IN_CACHE = 8  # for each CPU thread, of a tile's windows, which take a kilobyte a pixel
+# Lines of a tile that each CPU thread unfolds at once. Their windows take a kilobyte a pixel.
+_LINES_IN_CACHE = 8
 
 _plane = lru_cache(32)(plane)  # a plan lives as long as its grid
 
@@ -124,8 +126,8 @@ class SRCNN(DepthDenoiser):
         features = functional.linear(seen, weight, self.head.bias).relu().permute(0, 3, 1, 2)
         for layer in self.body:
             features = layer(features).relu()  # not in place, since a hook may keep the output
-        # One output channel would leave most of a chip idle, so each of the kernel's five columns
-        # gets its own, and tensor cores get the eight that they need.
+        # A layer with one output channel is slow. So each of the kernel's five columns becomes an
+        # output channel, padded to the eight that tensor cores need, and those are then summed.
         weight = functional.pad(self.tail.weight.transpose(0, 3), (0, 0, 0, 0, 0, 0, 0, 3))
         columns = functional.conv2d(features, weight, padding=(2, 0)).float()
         columns, width = functional.pad(columns, (2, 2)), features.shape[3]
@@ -136,22 +138,22 @@ class SRCNN(DepthDenoiser):
         height, width = (size - WINDOW + 1 for size in estimate.shape[1:])
         head, grid = self._head_weight()[..., None, None], _plane(height, width)
         dtype = autocast_dtype(head) or head.dtype
-        rows = height if head.is_cuda else _ROWS_IN_CACHE * torch.get_num_threads()
+        lines = height if head.is_cuda else _LINES_IN_CACHE * torch.get_num_threads()
 
         def first_layer(top: int) -> Tensor:
-            part = slice(top, top + rows + WINDOW - 1)
+            part = slice(top, top + lines + WINDOW - 1)
             seen = windows(estimate[:, part], residual[:, part], dtype)
             strip = _plane(*seen.shape[1:3])
             return sphere_conv2d(seen.flatten(1, 2).mT, head, self.head.bias, grid=strip, relu=True)
 
-        if rows >= height:
+        if lines >= height:
             features = first_layer(0)
         else:
             features = empty_signal(
                 head.new_empty(len(estimate), dtype=dtype), len(head), grid.npix
             )
-            for top in range(0, height, rows):
-                features[..., top * width : (top + rows) * width] = first_layer(top)
+            for top in range(0, height, lines):
+                features[..., top * width : (top + lines) * width] = first_layer(top)
         for layer in self.body:
             weight, bias = layer.parameters()
             features = sphere_conv2d(features, weight, bias, grid=grid, relu=True)
@@ -173,7 +175,7 @@ class SRCNN(DepthDenoiser):
 
 
 def _own_kernels_win(estimate: Tensor) -> bool:
-    """They are known to be faster than torch's on a CPU, and in 16 bits on Hopper."""
+    """True where ours were measured faster than torch's: on a CPU, and in 16 bits on Hopper."""
     dtype = autocast_dtype(estimate)
     if not estimate.is_cuda or dtype is None:
         return not estimate.is_cuda

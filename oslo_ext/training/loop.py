@@ -22,7 +22,7 @@ from .step import Loss, Step
 CHECKPOINT_NAME, LOG_NAME = "checkpoint.safetensors", "log.csv"
 _STEPS_BETWEEN_WAITS = {"cpu": 1, "cuda": 50}  # reading the loss or the clock waits for the GPU
 _BLOWN_UP = 1000  # times the first loss
-_PATIENCE = 10  # readings of such a loss in a row; one bad batch is skipped, and is no divergence
+_PATIENCE = 10  # successive readings of such a loss that count as divergence
 
 Entry = dict[str, float]
 

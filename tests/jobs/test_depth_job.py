@@ -160,11 +160,11 @@ def test_clutter_is_not_noise():
     assert estimate_depth_noise(with_noise(clean, 1)).sigmas == pytest.approx((1, 1), rel=0.15)
 
 
-@pytest.mark.parametrize("pattern", ["scattered", "scan lines", "one piece"])
+@pytest.mark.parametrize("pattern", ["scattered", "scan lines", "one corner"])
 def test_a_map_with_few_valid_pixels_is_denoised(pattern):
     clean = scene(120, 160)
     y, x = np.indices(clean.shape)
-    valid = {"scan lines": y % 20 == 3, "one piece": (y < 30) & (x < 32)}
+    valid = {"scan lines": y % 20 == 3, "one corner": (y < 30) & (x < 32)}
     valid = valid.get(pattern, scattered(clean.shape, 0.05))
     outcomes = []
     out = denoise_depth(with_noise(clean, 20) * valid, report=outcomes.append)
@@ -232,9 +232,9 @@ def test_strength_multiplies_the_noise():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint16, torch.int32], ids=str)
 def test_a_batch_of_tensors_is_each_frame_alone(dtype):
     frames = np.stack([with_noise(scene(30, 40), sigma) for sigma in (5, 30)])[:, None]
-    place = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     batch, valid = torch.from_numpy(frames).to(dtype), ~scattered((30, 40), 0.05)
-    given = batch.to(place, copy=True)
+    given = batch.to(device, copy=True)
     out = denoise_depth(given, valid=torch.from_numpy(valid), fill_holes=True)
     assert (out.dtype, out.shape, out.device) == (dtype, batch.shape, given.device)
     assert np.array_equal(given.cpu().numpy(), batch.numpy())

@@ -191,7 +191,7 @@ def test_any_nside_works(denoise, nside):
     assert rms(denoise(sky[0] + 0.5 * noise(len(sky[0])), 0.5) - sky[0]) < 0.2
 
 
-def test_a_map_in_pieces_is_denoised_as_well(denoise, monkeypatch):
+def test_a_map_in_sections_is_denoised_as_well(denoise, monkeypatch):
     sky = gaussian_sky(64, 2, 1)[0]
     noisy = sky + noise(len(sky))
     whole = denoise(noisy, 1)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...atomic import check_folder, check_free
-from ...files.preview import write_preview
+from ...files.codecs.png import PNG
+from ...files.raster import Raster
 from .methods import MID_GREY
 from .projections import mollweide_crop
 
@@ -46,7 +47,7 @@ class CropFiles:
 
     def __call__(self, photo: Path, sheet: np.ndarray) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        write_preview(self._paths[photo], sheet)
+        PNG.write(Raster(sheet), self._paths[photo])
 
     def legend(self, rows: Sequence[str], sigmas: Sequence[float]) -> str:
         columns = ", ".join(["clean", "noisy", *rows])

@@ -29,7 +29,7 @@ def library() -> ModuleType:
         import OpenEXR
     except ImportError as error:
         raise ImportError("OpenEXR files need the exr extra: run `pip install OpenEXR`") from error
-    # An extra's floor is not enforced where the extra was not asked for.
+    # pip checks the version only if OpenEXR was installed through the extra.
     if [*map(int, re.findall(r"\d+", getattr(OpenEXR, "__version__", "")))] < [3, 5]:
         raise ImportError("OpenEXR files need OpenEXR 3.5 or later: run `pip install -U OpenEXR`")
     return OpenEXR

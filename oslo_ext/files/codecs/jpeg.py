@@ -17,8 +17,8 @@ _END_OF_IMAGE = b"\xff\xd9"
 _JFIF, _EXIF, XMP_MARK = b"JFIF\0", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 _SEGMENT_BYTES = 65533
 _JFIF_END = 20  # in what the encoder writes
-# Segments that the encoder writes afresh, then those that are false of a file written anew.
-_REWRITTEN = (b"Adobe", _EXIF, b"ICC_PROFILE\0")
+_REWRITTEN = (b"Adobe", _EXIF, b"ICC_PROFILE\0")  # segments that are written afresh
+# Segments that point at data after the picture, which is not copied.
 _POINTERS = (b"MPF\0", b"urn:iso:std:iso:ts:21496")
 _SIGNATURE_SEGMENT = "APP11"
 

@@ -19,7 +19,7 @@ _XMP_KEY = b"XML:com.adobe.xmp\0"
 _RAW_KEYS = (b"Raw profile type xmp\0", b"Raw profile type exif\0", b"Raw profile type APP1\0")
 _TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _COLOUR = {b"gAMA", b"cHRM", b"sRGB", b"cICP", b"mDCV", b"cLLI"}
-# Those tied to the palette or to the stored bits, which the decoder has already applied.
+# Chunks tied to the palette or to the stored bits, which the decoder has already applied.
 _APPLIED = {b"IHDR", b"PLTE", b"IDAT", b"tRNS", b"sBIT", b"hIST", b"bKGD", b"iDOT"}
 _MAX_INFLATED = 2**26
 
@@ -71,7 +71,7 @@ def _read(path: Path) -> Raster:
             kept.append((kind, body))  # a small last letter marks a chunk as safe to copy
         else:
             lost.append(f"the PNG's {kind.decode('latin-1')} chunk")
-    for kind, body in kept.copy():  # an older form, which counts where the standard one is missing
+    for kind, body in kept.copy():  # ImageMagick's EXIF and XMP, if the standard chunks are absent
         if kind in _TEXT and body.startswith(_RAW_KEYS):
             with suppress(ValueError, IndexError, zlib.error):  # a broken one stays plain text
                 profile = _text(kind, body).removeprefix(b"Exif\0\0")

@@ -60,9 +60,11 @@ def read_tags(file: BinaryIO) -> Directory:
             elif 0 < length <= len(field):
                 tags[code] = Tag(type, items, field[:length])
             elif 0 < length <= size - number(field, order):
-                data = read(place := number(field, order), length)
-                fixed = code == _MAKERS_NOTES and place >= 8 and not data.startswith(_MOVABLE_NOTES)
-                tags[code] = Tag(type, items, data, place if fixed else 0)
+                data = read(offset := number(field, order), length)
+                fixed = (
+                    code == _MAKERS_NOTES and offset >= 8 and not data.startswith(_MOVABLE_NOTES)
+                )
+                tags[code] = Tag(type, items, data, offset if fixed else 0)
         return tags
 
     return directory(number(header[8:16] if big else header[4:8], order), 0)
@@ -75,7 +77,8 @@ def _fixed_notes(tags: Directory) -> Tag | None:
 
 
 def drop_far_notes(tags: Directory) -> bool:
-    """Removes maker's notes that could stay in place only behind much padding. True if it did."""
+    """Removes maker's notes that cannot move and lie far into the file, since a new file would
+    need that much padding before them. True if it did."""
     notes, exif = _fixed_notes(tags), tags.get(_EXIF)
     return bool(notes and notes.start > _FAR and isinstance(exif, dict) and exif.pop(_MAKERS_NOTES))
 

@@ -24,9 +24,9 @@ from .replay import replayed
 Depth = TypeVar("Depth", np.ndarray, Tensor)
 Network = Callable[[Tensor], Tensor]
 
-# Times the noise. Beyond it lie only markers of "no data", which float32 may not hold.
+# In units of the noise. Larger values can only be markers of "no data", and may overflow float32.
 _LARGEST = 1e30
-_WORTH_A_PASS = 0.1  # of the noise, left at a coarser scale
+_WORTH_A_PASS = 0.1  # a coarser scale is denoised if more than this share of the noise is left
 # The paper's network is the better one under white noise so heavy that all depths lie within this
 # many sigmas of their median. On the training maps it does best when told a little less than sigma.
 _HEAVY_RANGE, _HEAVY_SIGMA = 50, 0.96
@@ -104,7 +104,7 @@ def estimate_depth_noise(
 
 
 def _callers_network(device: torch.device, model: DepthDenoiser) -> Network:
-    """It is not replayed as the shipped ones are, since it may change between calls."""
+    """A caller's model may change between calls, so it is never replayed as a CUDA graph."""
     if not isinstance(model, DepthDenoiser):
         raise TypeError(f"model must be a PCNN or an SRCNN, not {type(model).__name__}")
     return partial(_run, placed_on(device, model))
@@ -131,7 +131,7 @@ def _in_noise_units(frame: Tensor, noise: DepthNoise) -> tuple[Tensor, Tensor | 
 
 
 def _outliers(frame: Tensor, noise: DepthNoise) -> np.ndarray:
-    if not noise.sigmas[0]:  # then only rounding is not a jump
+    if not noise.sigmas[0]:  # with no noise, any step beyond rounding error is a jump
         least = float(frame.abs().nanmedian().nan_to_num()) * 1e-3 or 1.0
         noise = DepthNoise(sigmas=(least, least))
     return find_outliers(_in_noise_units(frame, noise)[0].cpu().numpy())
@@ -141,7 +141,7 @@ def _outliers(frame: Tensor, noise: DepthNoise) -> np.ndarray:
 def _change(frame: Tensor, noise: DepthNoise, network: Network | None) -> tuple[Tensor, Tensor]:
     """What to add to the frame, and whether the networks failed at any valid pixel.
 
-    They reach about 25 pixels, and a sensor's waves are wider. So they run on the whole frame, and
+    They see about 25 pixels, and a sensor's noise can be wider. So they run on the whole frame, and
     then on every third and every ninth pixel of the result.
     """
     noisy, sigma = _in_noise_units(frame, noise)

@@ -25,10 +25,10 @@ class DepthFrames:
         valid: np.ndarray | Tensor | None,
         device: str | torch.device | None,
     ) -> None:
-        place = pick_device(
+        device = pick_device(
             depth.device if device is None and isinstance(depth, Tensor) else device
         )
-        stored = _on(place, _checked(depth))
+        stored = _on(device, _checked(depth))
         shape = (math.prod(stored.shape[:-2]), *stored.shape[-2:])
         self._dtype, self._marks_holes = stored.dtype, valid is None
         self._bits = self._as_bits(stored).reshape(shape).clone()
@@ -36,11 +36,11 @@ class DepthFrames:
         if valid is None:
             known = self._unmarked(values)
         else:
-            known = _on(place, _checked_mask(valid, values.shape))
+            known = _on(device, _checked_mask(valid, values.shape))
         self._mask = None
         if isinstance(depth, np.ma.MaskedArray):
             self._mask = np.ma.getmaskarray(depth).reshape(shape).copy()
-            known = known & ~_on(place, self._mask.reshape(depth.shape))
+            known = known & ~_on(device, self._mask.reshape(depth.shape))
         if stored.is_floating_point():
             known = known & values.isfinite()
         self.values = values.where(known, math.nan).reshape(shape)

@@ -1,8 +1,9 @@
 """A depth map's noise: how it grows with distance and how wide it is, measured from the map itself.
 
-The map is sampled in tiles of 11x11 points, at each of the scales that the job works at. Sums that
-are zero on a plane give each tile's roughness, and the smoother tiles are taken to hold only noise.
-The device reduces the tiles to a few thousand numbers, and the host fits the law to those.
+The map is sampled in tiles of 11x11 points, at each of the scales that the job works at. The sum
+a - b - c + d over the corners of a square is zero on a plane, so the spread of such sums is a
+tile's "roughness". The smoother tiles are taken to hold only noise. The device reduces the tiles to
+a few thousand numbers, and the host fits the "law", noise against depth, to those.
 """
 
 import math
@@ -18,13 +19,20 @@ from torch.nn import functional
 from .replay import replayed
 
 SCALES = (1, 3, 9)  # pixels from one point to the next
-_TILES, _SIDE, _SPAN = 768, 11, 3  # a sum spans three points, since a sensor's noise is correlated
-_ENOUGH = 8  # sums to give a tile a roughness, and tiles to give a map one
+_TILES, _SIDE = 768, 11
+_SPAN = 3  # points from one corner of a sum to the next, since a sensor's noise is correlated
+_ENOUGH = 8  # the fewest sums that give a tile a roughness, and the fewest tiles for a map's
+
+# These thresholds are judgements, not fits. `python benchmarks depth/quality` shows their effect.
 _QUIET = 0.25  # the share of tiles that is trusted to have no edges or relief
-_EVEN, _UNEVEN = (
-    1.6,
-    2.1,
-)  # how much rougher than those white noise, and a sensor's, may make a tile
+_EVEN = 1.6  # white noise makes a tile at most this many times as rough as those
+_UNEVEN = 2.1  # the same for a sensor's noise
+_EDGE = 1.3  # a tile whose RMS roughness is this many times its mean roughness holds an edge
+_CORRELATED = 1.15  # noise that is this many times rougher over `_SPAN` pixels is not white
+_SURFACE = 7.5  # a smooth, curved surface is 9 times rougher at each scale; noise is below this
+_TERRACES_WIN = 1.6  # times the roughness: lower terraces have been broken up by the noise
+_GROWTH_PRICE = 0.01  # added to a law's loss, times the logarithm of its growth
+
 # Candidates for the square root of the far noise over the near noise.
 _GROWTHS = np.geomspace(1, 20, 40, dtype=np.float32)[:, None]
 
@@ -34,7 +42,8 @@ class DepthNoise:
     """The noise is `sigmas` at the two `depths`, and stays as it is beyond them. Between them its
     square root is a straight line, which fits both a constant and the z² of triangulation.
 
-    `wide` is the part of it that is left for every third and every ninth pixel, as multiples.
+    `wide` is the noise that remains among every third, and then every ninth, pixel once the finer
+    scale has been denoised, as a multiple of `sigmas`. It is 0 for white noise.
     """
 
     depths: tuple[float, float] = (0.0, 0.0)
@@ -74,9 +83,7 @@ class _Tiles(NamedTuple):
     finest_mean: np.ndarray  # the same from mean sizes, which an edge raises far less than squares
     step: np.ndarray  # the mean size of the steps between pixels that differ
     moving: np.ndarray  # the share of pixels that differ from the next, on the busier axis
-    climb: (
-        np.ndarray
-    )  # the most steps one way, less those back, on the first row or column at any scale
+    climb: np.ndarray  # steps up less steps down along its first row or column, at any scale
 
 
 def measure_noise(frames: Tensor) -> DepthNoise:
@@ -91,8 +98,7 @@ def measure_noise(frames: Tensor) -> DepthNoise:
         if np.isfinite(roughness[0]).sum() < _ENOUGH:
             return _from_scattered_points(frames.cpu().numpy())
         rough, terraced = _from_roughness(tiles), _from_terraces(tiles)
-    # Noise that is near the terraces' height has broken them up, and then it is the better guide.
-    return terraced if sum(terraced.sigmas) > 1.6 * sum(rough.sigmas) else rough
+    return terraced if sum(terraced.sigmas) > _TERRACES_WIN * sum(rough.sigmas) else rough
 
 
 @lru_cache(8)
@@ -115,7 +121,7 @@ def _tile_statistics(frame: Tensor, indices: Tensor) -> Tensor:
     points = functional.pad(frame, (0, 1, 0, 1), value=math.nan).flatten()[indices]
 
     def spread(sums: Tensor, gain: float) -> Tensor:
-        squares = (sums - sums.nanmean(-1, keepdim=True)).square()  # their mean is the curvature
+        squares = (sums - sums.nanmean(-1, keepdim=True)).square()  # the mean is not noise
         count = (squares == squares).sum(-1)
         sizes = (squares.nansum(-1) / count).sqrt() / gain
         return sizes.where((count >= _ENOUGH) & (sizes < math.inf), math.nan)
@@ -143,7 +149,7 @@ def _from_roughness(tiles: _Tiles) -> DepthNoise:
     if not noisy.any():
         return DepthNoise()
     # In a cluttered scene most tiles hold an edge. Terraces look like edges, but are flat between.
-    edges = (tiles.finest > 1.3 * tiles.finest_mean) & (tiles.moving > 0.9)
+    edges = (tiles.finest > _EDGE * tiles.finest_mean) & (tiles.moving > 0.9)
     if (noisy & ~edges).sum() >= _ENOUGH:
         noisy &= ~edges
     depth, roughness = tiles.depth[:, noisy], tiles.roughness[:, noisy]
@@ -151,17 +157,18 @@ def _from_roughness(tiles: _Tiles) -> DepthNoise:
 
     # White noise is as rough at every span. A sensor's is rougher at the next, up to its width.
     growth = 1 / _typical(tiles.finest[noisy] / white.at(depth[0]))
-    if not growth > 1.15:
+    if not growth > _CORRELATED:
         return white
     seen = roughness[1] > 0
     noise = _fit_law(depth[1, seen], roughness[1, seen], _UNEVEN) if seen.any() else white
     fine = _typical(roughness[0] / noise.at(depth[0]))
-    if min(growth, 1 / fine) > 7.5:  # a smooth surface is nine times rougher at each scale
+    if min(growth, 1 / fine) > _SURFACE:
         return white
     if fine * growth**3 < 1:  # the wider tiles all hold edges
         return replace(white.scaled(growth), wide=(math.sqrt(1 - growth**-2), 0.0))
 
-    # Few of the widest tiles are free of edges, and what goes on growing there is the scene.
+    # Few of the widest tiles are free of edges, so only the smoothest count. Noise levels off as
+    # the span grows: roughness that still grows fourfold is the scene's, and none of it is taken.
     middle, broad = (_lowest(one, 0.03) for one in roughness[1:] / noise.at(depth[1:]))
     levelled = np.clip(4 - np.divide(broad, middle), 0, 1)
     left = np.nan_to_num(np.sqrt([1 - fine**2, broad**2 - middle**2]) * (1, levelled))
@@ -169,8 +176,8 @@ def _from_roughness(tiles: _Tiles) -> DepthNoise:
 
 
 def _from_terraces(tiles: _Tiles) -> DepthNoise:
-    """Terraces are as wrong as half their height, however clean they are. What tells them from the
-    edges of flat objects is that step follows step in one direction."""
+    """Quantised depth shows terraces, which count as noise of half their height. Unlike the edges
+    of flat objects, their steps follow each other in one direction."""
     step, depth = tiles.step, tiles.depth[0]
     terraced = np.isfinite(step * depth) & (tiles.moving < 0.6) & (tiles.climb >= 3)
     if 5 * terraced.sum() <= np.isfinite(depth).sum():
@@ -205,7 +212,7 @@ def _from_scattered_points(frames: np.ndarray) -> DepthNoise:
 
 
 def _noisy(depth: np.ndarray, roughness: np.ndarray) -> np.ndarray:
-    """Where roughness passes floats' rounding; nowhere, unless it does so in most places."""
+    """The tiles that are rougher than rounding error, or none if those are a minority."""
     measured = np.isfinite(roughness)
     noisy = measured & (roughness > 16 * np.spacing(abs(depth)))
     return noisy & (2 * noisy.sum() > measured.sum())
@@ -214,15 +221,15 @@ def _noisy(depth: np.ndarray, roughness: np.ndarray) -> np.ndarray:
 def _fit_law(depth: np.ndarray, size: np.ndarray, limit: float = _EVEN) -> DepthNoise:
     """A regression that follows the quiet tiles, and is then scaled to the typical ones.
 
-    Noise never falls with distance, and growth has a price, so the relief of an object that is
-    alone at its distance does not pass for that distance's noise.
+    The law cannot fall with distance, and growth is penalised. Otherwise the relief of the only
+    object at some distance would be taken for the noise there.
     """
     near, far = _lowest(depth, 0.005), _lowest(depth, 0.995)
-    place = ((depth - near) / (far - near or 1)).clip(0, 1).astype(np.float32)
-    errors = np.log(size / size[0]).astype(np.float32) / 2 - np.log1p((_GROWTHS - 1) * place)
+    distance = ((depth - near) / (far - near or 1)).clip(0, 1).astype(np.float32)
+    errors = np.log(size / size[0]).astype(np.float32) / 2 - np.log1p((_GROWTHS - 1) * distance)
     rank = int(_QUIET * len(size))
     errors = (errors - np.partition(errors, rank)[:, rank, None]).clip(max=0.5)
-    losses = (_QUIET * errors - errors.clip(max=0)).mean(1) + 0.01 * np.log(_GROWTHS[:, 0])
+    losses = (_QUIET * errors - errors.clip(max=0)).mean(1) + _GROWTH_PRICE * np.log(_GROWTHS[:, 0])
     shape = DepthNoise((near, far), (1.0, float(_GROWTHS[losses.argmin(), 0]) ** 2))
     return shape.scaled(_typical(size / shape.at(depth), limit))
 

@@ -12,7 +12,7 @@ def find_outliers(depth: np.ndarray) -> np.ndarray:
     """Flying pixels and speckles of (height, width), which has noise of 1 and NaN for holes.
 
     A flying pixel hangs between two surfaces: the depth jumps to it, and on in the same direction.
-    A speckle is a small piece that jumps cut off from all else. A pole is neither.
+    A speckle is a tiny surface that jumps cut off from all else. A thin, upright post is neither.
     """
     across, down = _jumps(depth), _jumps(depth.T).T
     flying = (across[:, :-1] * across[:, 1:] > 0) | (down[:-1] * down[1:] > 0)
@@ -24,11 +24,11 @@ def find_outliers(depth: np.ndarray) -> np.ndarray:
     links[::2, 1::2] = valid[:, :-1] & valid[:, 1:] & (across[:, 1:-1] == 0)
     links[1::2, ::2] = valid[:-1] & valid[1:] & (down[1:-1] == 0)
     count, labels = cv2.connectedComponents(links, connectivity=4)
-    pieces = np.asarray(labels, np.int32)[::2, ::2]
-    speckles = np.zeros(count, bool)  # a piece that only holes surround is not one
-    speckles[pieces[(across[:, :-1] | across[:, 1:] | down[:-1] | down[1:]) != 0]] = True
-    speckles &= np.bincount(pieces.ravel(), minlength=count) <= _LARGEST_SPECKLE
-    return flying | speckles[pieces]
+    surfaces = np.asarray(labels, np.int32)[::2, ::2]
+    speckles = np.zeros(count, bool)  # a surface with only holes around it is no speckle
+    speckles[surfaces[(across[:, :-1] | across[:, 1:] | down[:-1] | down[1:]) != 0]] = True
+    speckles &= np.bincount(surfaces.ravel(), minlength=count) <= _LARGEST_SPECKLE
+    return flying | speckles[surfaces]
 
 
 def _jumps(depth: np.ndarray) -> np.ndarray:

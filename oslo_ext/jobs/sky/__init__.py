@@ -1,4 +1,8 @@
-"""Denoises a HEALPix map."""
+"""Denoises a HEALPix map.
+
+The thresholds in this folder are judgements, not fits, unless a comment derives them.
+`python benchmarks sky/quality` shows their effect on simulated skies.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +18,12 @@ from ..arrays import add_change, real_array
 from ..devices import pick_device
 from ..outcome import Outcome, Report, tell
 from ..sphere import check_levels, model_on, nside_step, pixels_at_once
-from .change import lowered_where_quiet, piece_change
+from .change import lowered_where_quiet, section_change
 from .noise import Field, check_noise_arguments
-from .pieces import Piece, Pieces
 from .pyramid import Pyramid
+from .sections import Section, Sections
 
-_MAX_PIXELS = 1 << 24  # in a piece, whose indices and float64 values are on the host
+_MAX_PIXELS = 1 << 24  # in a section, whose indices and float64 values are on the host
 _LEVELS = (1e-4, 1e4)  # times the typical sigma: pixels beyond these are left out
 _RANGE = 2.5e5  # times its sigma: further from the median, float32 cannot see the noise
 _NO_GAIN = "no change was found that would lower the error"
@@ -53,7 +57,7 @@ def denoise_map(
         polarised: `values` is (Q, U) or (I, Q, U), with the sign of U that healpy uses.
         variance: the noise's variance as a file states it, which is checked against the map.
         hits: how often each pixel was observed. The variance is taken to fall in proportion.
-        report: is called with an `Outcome` for each row of `values`.
+        report: is called with an `Outcome` for each field of `values`.
 
     The other arguments are those of `denoise_panorama`.
     """
@@ -68,17 +72,19 @@ def denoise_map(
     before, after = np.atleast_2d(values), np.atleast_2d(np.asarray(result))
     if strength == 0:
         noises = check_noise_arguments(values.shape, 0, None, None)
-    fields = [Field.of(row, grid, *noise) for row, noise in zip(before, noises, strict=True)]
+    fields = [Field.of(one, grid, *noise) for one, noise in zip(before, noises, strict=True)]
     for group in groups:
         job = _Job(fields[group], model, device, strength)
         known = np.logical_or.reduce([field.known for field in job.fields])
         if not known.any():
             continue
         max_pixels = min(pixels_at_once(model, device), _MAX_PIXELS)
-        pieces = Pieces(grid, known, nside_step(model), max_pixels, len(job.fields) == 2)
-        for piece in tqdm(pieces, "denoising", leave=False, unit="piece", disable=not progress):
+        sections = Sections(grid, known, nside_step(model), max_pixels, len(job.fields) == 2)
+        for section in tqdm(
+            sections, "denoising", leave=False, unit="section", disable=not progress
+        ):
             with torch.autocast(device.type, enabled=False):  # the filters need float32
-                job.denoise(piece, after[group])
+                job.denoise(section, after[group])
 
     if polarised and (fields[-2].idle or fields[-1].idle):
         idle = "the other of Q and U has nothing to denoise"
@@ -91,7 +97,7 @@ def denoise_map(
 
 
 def _groups(shape: tuple[int, ...], polarised: bool) -> list[slice]:
-    """The rows that are denoised together."""
+    """The fields that are denoised together."""
     if polarised:
         if shape[:-1] not in ((2,), (3,)):
             raise ValueError(f"a polarised map is (Q, U) or (I, Q, U), not of shape {shape}")
@@ -129,44 +135,44 @@ class _Job:
 
     @torch.no_grad()
     @recycled_signals()
-    def denoise(self, piece: Piece, result: np.ndarray) -> None:
+    def denoise(self, section: Section, result: np.ndarray) -> None:
         units = np.array([[field.sigma or 1] for field in self.fields]) * max(self.strength, 1)
-        if piece.turn is not None:  # Q and U are mixed, so they need one unit
+        if section.turn is not None:  # Q and U are mixed, so they need one unit
             units[:] = units.max()
         tensor = partial(torch.as_tensor, dtype=torch.float32, device=self.device)
-        values, levels = map(tensor, self._in_units(piece, units))
+        values, levels = map(tensor, self._in_units(section, units))
         if not levels.any():
             return
-        pyramid = Pyramid(piece.grid)
+        pyramid = Pyramid(section.grid)
         if checked := [i for i, field in enumerate(self.fields) if field.source != "given"]:
             expected = levels[checked] / max(self.strength, 1)
             lowered = lowered_where_quiet(pyramid, values[checked], expected)
             levels[checked] = lowered * max(self.strength, 1)
         # Seeded, so that a map always gives the same result.
         probe = tensor(np.random.default_rng(0x5EED).choice([-1, 1], values.shape))
-        turn = None if piece.turn is None else tensor(piece.turn)
-        change = piece_change(self.model, pyramid, values, levels, probe, turn).cpu().numpy()
+        turn = None if section.turn is None else tensor(section.turn)
+        change = section_change(self.model, pyramid, values, levels, probe, turn).cpu().numpy()
 
-        own = piece.core & (piece.rows >= 0)
-        rows = piece.rows[own]
+        own = section.core & (section.rows >= 0)
+        rows = section.rows[own]
         part = result[:, rows]
         add_change(part, change[:, own] * (units * min(self.strength, 1)))
         result[:, rows] = part
 
-    def _in_units(self, piece: Piece, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The piece's values and their sigmas, both 0 where a pixel is left out."""
-        values, levels = np.zeros((2, len(units), len(piece.rows)))
+    def _in_units(self, section: Section, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The section's values and their sigmas, both 0 where a pixel is left out."""
+        values, levels = np.zeros((2, len(units), len(section.rows)))
         for index, field in enumerate(self.fields):
-            known = (piece.rows >= 0) & field.known[piece.rows]
-            rows = piece.rows[known]
+            known = (section.rows >= 0) & field.known[section.rows]
+            rows = section.rows[known]
             if len(rows):
                 own = field.values[rows].astype(float)
-                # An offset in Q or U would not be smooth once it is turned.
-                centre = np.median(own[:: len(own) // 4096 | 1]) if piece.turn is None else 0
+                # Q and U keep their offsets: turning would make one vary with longitude.
+                centre = np.median(own[:: len(own) // 4096 | 1]) if section.turn is None else 0
                 with np.errstate(over="ignore"):
                     values[index, known] = (own - centre) / units[index]
                 levels[index, known] = field.sigmas(rows) / units[index] * max(self.strength, 1)
         usable = (levels > _LEVELS[0]) & (levels < _LEVELS[1]) & (abs(values) < _RANGE * levels)
-        if piece.turn is not None:
+        if section.turn is not None:
             usable &= usable.all(0)
         return np.where(usable, values, 0), np.where(usable, levels, 0)

@@ -1,4 +1,4 @@
-"""The change to one piece of a map: a Wiener filter's, and the network's where that does better."""
+"""The change to one section: a Wiener filter's, and the network's where that does better."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from .risk import best_mix
 from .survey import SECOND_DIFFERENCE
 from .wiener import Wiener
 
-_NETWORK_SCALES = 5  # it sees no wider waves, so that a dipole does not use up its range
-_QUIETER = 0.6  # a place with less than this share of the expected roughness has less noise
+_NETWORK_SCALES = 5  # it gets only the finest scales, so that a dipole does not use up its range
+_QUIETER = 0.6  # the noise is lowered where the roughness is under this share of the expected
 
 
-def piece_change(
+def section_change(
     model: SphereDRUNet,
     pyramid: Pyramid,
     values: Tensor,
@@ -43,8 +43,8 @@ def piece_change(
         return _turned(torch.stack(pairs), None if turn is None else -turn) * per_level[:, None]
 
     def mixed(first: Tensor, second: Tensor, start: float) -> Tensor:
-        rows = zip(first, second, probe, strict=True)
-        return torch.stack([best_mix(*row, pyramid, start) for row in rows])
+        fields = zip(first, second, probe, strict=True)
+        return torch.stack([best_mix(*one, pyramid, start) for one in fields])
 
     change = in_own_units([one.change for one in filters])
     change = mixed(torch.zeros_like(change), change, 1)
@@ -73,7 +73,7 @@ def _from_network(
         level = level.where(level > 0, 1)
         each = [network_change(model, x.T, level, pyramid.grids[0]).T for x in pairs.unbind(1)]
         changes.append(torch.stack(each, 1))
-    # A network that fails is one that does no better than the filter.
+    # A result that is not finite counts as no change, so the filter's is used instead.
     return list(torch.cat(changes).nan_to_num(0, 0, 0))
 
 
@@ -87,7 +87,7 @@ def lowered_where_quiet(pyramid: Pyramid, values: Tensor, levels: Tensor) -> Ten
         sums = pyramid.summed(sums, scale)
     power, count = pyramid.blurred(sums, len(scales)).chunk(2)
     share = power / count
-    # The less that is left, the more of it may be signal.
+    # The smoother the map, the more of its roughness may be signal, so the share falls faster.
     share = (share.square() / (share + 0.1)).where((share < _QUIETER) & (count > 8), 1)
     for scale in reversed(scales):
         share = pyramid.enlarged(share, scale)

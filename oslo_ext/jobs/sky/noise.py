@@ -9,7 +9,9 @@ from ...geometry.grid import Grid
 from ..arrays import check_sigma
 from .survey import Survey, UnknownNoise, check_order, known_pixels
 
-_PLAUSIBLE = 0.85  # a map that is less rough than this share of its stated noise does not have it
+_PLAUSIBLE = (
+    0.85  # a stated variance is rejected if the map shows less than this share of its sigma
+)
 
 Noise = tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]  # sigma, variance, hits
 
@@ -17,15 +19,15 @@ Noise = tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]  # sigma,
 def check_noise_arguments(
     shape: tuple[int, ...], sigma: object, variance: object, hits: object
 ) -> list[Noise]:
-    """The arguments for each row of a map, as (pixels,) arrays that may repeat one number."""
+    """The arguments for each field of a map, as (pixels,) arrays that may repeat one number."""
     if sigma is not None and variance is not None:
         raise ValueError("give sigma or variance, not both")
     named = {"sigma": sigma, "variance": variance, "hits": hits}
-    rows = [_for_each_row(name, given, shape) for name, given in named.items()]
-    return list(zip(rows[0], rows[1], rows[2], strict=True))
+    each = [_for_each_field(name, given, shape) for name, given in named.items()]
+    return list(zip(each[0], each[1], each[2], strict=True))
 
 
-def _for_each_row(name: str, given: object, shape: tuple[int, ...]) -> list[np.ndarray | None]:
+def _for_each_field(name: str, given: object, shape: tuple[int, ...]) -> list[np.ndarray | None]:
     if given is None:
         return [None] * math.prod(shape[:-1])
     wanted = f"{name} must be a number, or an array that broadcasts to the map's shape, {shape}"
@@ -50,7 +52,7 @@ def _for_each_row(name: str, given: object, shape: tuple[int, ...]) -> list[np.n
 
 @dataclass(frozen=True)
 class Field:
-    """One row of a map, and its noise.
+    """One quantity of a map, such as I, Q or a colour, and its noise.
 
     Attributes:
         known: the pixels to denoise.
@@ -70,13 +72,13 @@ class Field:
     @classmethod
     def of(
         cls,
-        row: np.ndarray,
+        field: np.ndarray,
         grid: Grid,
         sigma: np.ndarray | None,
         variance: np.ndarray | None,
         hits: np.ndarray | None,
     ) -> "Field":
-        values, known = np.asarray(row), known_pixels(row)
+        values, known = np.asarray(field), known_pixels(field)
         source = "measured" if sigma is None else "given"
 
         def idle(reason: str) -> Field:

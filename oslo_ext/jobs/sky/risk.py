@@ -12,15 +12,15 @@ from torch import Tensor
 from .pyramid import Pyramid
 
 NUDGE = 0.05  # far above float16's rounding, and adds only 0.25% to the noise's variance
-_SURE = 4.0  # standard errors by which a place must differ from its surroundings
-_SURE_OF_ALL = 1.0  # the same for the whole piece
+_SURE = 4.0  # standard errors by which a window must differ from its surroundings
+_SURE_OF_ALL = 1.0  # the same for the whole section
 
 
 def best_mix(
     first: Tensor, second: Tensor, probe: Tensor, pyramid: Pyramid, start: float
 ) -> Tensor:
-    """The pair between two pairs of changes that leaves the least error, place by place. All are
-    in units of the noise, and 0 in the holes.
+    """The mix of two pairs of changes that leaves the least error, with its own share at
+    each pixel. All are in units of the noise, and 0 in the holes.
 
     The share of `second` begins at `start`. It is fitted to all pixels, and then to ever smaller
     windows, each of which moves it only as far as its evidence exceeds chance.

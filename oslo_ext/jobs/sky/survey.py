@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ...geometry.grid import Grid
-from .pieces import known_places, rows_at
+from .sections import known_places, rows_at
 
 SECOND_DIFFERENCE = (1, -2, 1)  # along both axes, it makes white noise 6 times larger
 _SAMPLES = 1 << 16
@@ -115,7 +115,7 @@ class Survey:
 def _gaussian_core(values: np.ndarray) -> float:
     """The sigma of the smallest values, which sources and edges do not raise."""
     sizes = abs(values)
-    sigma = float(np.median(sizes)) / 0.6745
+    sigma = float(np.median(sizes)) / 0.6745  # the median size of a unit Gaussian
     for _ in range(10 if sigma else 0):
         # A Gaussian cut off at 2.5 sigma keeps 0.9546 of its RMS.
         sigma *= math.sqrt(np.square(sizes[sizes <= 2.5 * sigma] / sigma).mean()) / 0.9546

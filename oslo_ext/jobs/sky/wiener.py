@@ -7,7 +7,7 @@ from ...geometry.grid import Grid
 from .pyramid import Pyramid, local_mean
 from .risk import NUDGE
 
-_STANDS_OUT = 6.0  # times a band's usual power: a place with more has a source or an edge
+_STANDS_OUT = 6.0  # times a band's usual power: more than this is a source or an edge
 _BRIGHT = 4.0  # sigmas from the sky around it
 
 
@@ -18,7 +18,7 @@ class Wiener:
         signal: (2, pixels), a map and its probe: random noise of the same size as the map's.
         weights: (1, pixels), the inverse of the noise's variance, and 0 in the holes.
 
-    Attributes, which are pairs as in `sky_risk`:
+    Attributes, which are pairs as in risk.py:
         details: what each scale adds to the map. Their sum fills its holes smoothly.
         change: what to add to the map.
     """
@@ -47,7 +47,8 @@ class Wiener:
     def around_sources(self) -> Tensor:
         """The change of a filter that takes bright sources for holes, so that the sky around them
         is smoothed as widely as any."""
-        # What stands out includes each source's surroundings. A fit without them tells them apart.
+        # The pixels around a source stand out too. A sky fitted without any of them shows which
+        # are really bright.
         rough = Wiener(self.pyramid, self.signal, self.weights * ~self._unusual)
         sky = (self.pyramid.merged(rough.details) + rough.change)[:1]
         bright = self._unusual & ((self.signal[:1] - sky).square() * self.weights > _BRIGHT**2)
@@ -59,7 +60,8 @@ def _pair(signal: Tensor) -> Tensor:
 
 
 def _noise(band: Tensor, weights: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The pair of noise in a band of a map and its probe, and where the band stands out.
+    """From one band of a map and of its probe: its estimated noise, as a pair, and the pixels
+    where the band stands out.
 
     The signal's power is one number for the whole band, since only many pixels measure it well,
     except where the band stands out from that.

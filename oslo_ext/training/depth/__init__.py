@@ -20,7 +20,7 @@ RECIPE = Recipe(
     steps=50_000, learning_rate=1.5e-3, warmup_steps=200, betas=(0.9, 0.99), clip_norm=2
 )
 BATCH_SIZE, PATCH_SIZE = 24, 96
-_LARGE_ERROR = 0.03  # a mean square, in units of the noise's variance
+_LARGE_ERROR = 0.03  # times the noise's variance; the shipped weights were trained with this
 
 
 def euclidean_loss(estimate: Tensor, noisy: Tensor, clean: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ...data.depth import sensors
 from ...data.depth.scenes import Dice, RealScenes, generated_scenes, slopes
 
 SENSOR_SHARE = 0.5  # of the patches; the others get white noise
-_SENSORS = {
+_SENSORS = {  # each one's part of that share, as the shipped weights for sensors were trained
     sensors.structured_light: 0.25,
     sensors.block_matching: 0.2,
     sensors.whole_pixel_stereo: 0.12,

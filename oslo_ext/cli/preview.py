@@ -5,8 +5,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from .formats import format_named_by, read_raster
-from .raster import Raster
+from ..files.formats import format_named_by, read_raster
+from ..files.raster import Raster
 
 _PANEL_WIDTH = 800
 _COLUMN_WIDTH = _PANEL_WIDTH + 4

@@ -1,4 +1,4 @@
-"""Cuts a map into pieces that are denoised apart, so that the cost follows the known pixels."""
+"""Cuts a map into sections that are denoised apart, so that cost follows the known pixels."""
 
 import math
 from collections.abc import Iterator
@@ -13,18 +13,20 @@ from ...geometry.faces import Places, pixel_numbers, pixel_places
 from ...geometry.grid import Grid
 from ..blocks import MARGIN
 
-_CELL = 4  # a piece is made of squares this wide, so that small holes lie within it
+_CELL = 4  # a section is made of squares this wide, so that small holes lie within it
 _ROWS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Attributes:
-    grid: NESTED, of the next nside that the network can use. Each face holds the map's face in
-        its corner.
-    rows: where each of its pixels stands in the map, or -1.
-    core: false in the margin, which another piece denoises.
-    turn: for polarisation, the angle that turns Q + iU into a frame that is smooth on this piece.
+class Section:
+    """A part of the sky that is denoised at once.
+
+    Attributes:
+        grid: NESTED, with the map's nside rounded up to one that the network can use. Each of the
+            map's faces lies in a corner of the larger one.
+        rows: where each of its pixels stands in the map, or -1.
+        core: false in the margin, which another section denoises.
+        turn: for polarisation, the angle that turns Q + iU into a frame that is smooth here.
     """
 
     grid: Grid
@@ -48,7 +50,7 @@ def rows_at(grid: Grid, face: Tensor, x: Tensor, y: Tensor) -> np.ndarray:
     return grid.rows(face, *within).where((within[0] == x) & (within[1] == y), -1).numpy()
 
 
-class Pieces:
+class Sections:
     """Polarisation is cut at the equator too, since no frame is smooth at both poles."""
 
     def __init__(
@@ -62,7 +64,7 @@ class Pieces:
         self.tiles, self.tile_of_cell = np.unique(
             self.cells // (side // _CELL) ** 2, return_inverse=True
         )
-        self.owners = np.zeros_like(self.tiles)  # the piece of each tile; odd ones are southern
+        self.owners = np.zeros_like(self.tiles)  # the section of each tile; odd ones are southern
         if len(self.cells) * _CELL**2 > max_pixels:
             self.owners += self.tiles // 4 ** int(math.log(max(max_pixels / side**2, 1), 4)) * 2
         if polarised:
@@ -72,7 +74,7 @@ class Pieces:
     def __len__(self) -> int:
         return len(np.unique(self.owners))
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[Section]:
         for owner in np.unique(self.owners):
             own = self.owners == owner
             around = healpy.get_all_neighbours(self.nside // self.side, self.tiles[own], nest=True)
@@ -82,7 +84,7 @@ class Pieces:
             places = grid.places()
             core = own[self.tile_of_cell[chosen]].repeat(_CELL**2)
             turn = self._longitudes(*places) * (-2 if owner % 2 else 2) if self.polarised else None
-            yield Piece(grid, rows_at(self.grid, *places), core, turn)
+            yield Section(grid, rows_at(self.grid, *places), core, turn)
 
     def _longitudes(self, face: Tensor, x: Tensor, y: Tensor) -> np.ndarray:
         nside = self.grid.nside
