@@ -100,10 +100,4 @@ OSLO_HD Half narrow<Half>(float value) {
 #endif
 }
 
-// Keeps a NaN, as torch.relu does.
-template <class A>
-OSLO_HD A relu(A value) {
-  return value < 0 ? A{0} : value;
-}
-
 }  // namespace oslo

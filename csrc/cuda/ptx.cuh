@@ -78,6 +78,12 @@ __device__ __forceinline__ float exp2_flushed(float x) {
   return x;
 }
 
+// One instruction, where a comparison and a choice are two.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // To the nearest. The forms differ on ties; the first is one instruction, and the second three.
 __device__ __forceinline__ uint32_t round_to_tf32(uint32_t bits) {
 #if __CUDA_ARCH__ >= 900

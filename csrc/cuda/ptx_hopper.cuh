@@ -95,13 +95,24 @@ __device__ __forceinline__ void store_if(bool wanted, float* at, float v) {
       : "memory");
 }
 
-// max(a + b, floor) on pairs of 16-bit elements. A NaN stays.
+// a + b on pairs of 16-bit elements.
 template <class T>
-__device__ __forceinline__ uint32_t add_pairs_above(uint32_t a, uint32_t b, uint32_t floor) {
+__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   if constexpr (std::is_same_v<T, Half>) {
-    asm("add.rn.f16x2 %0, %0, %1;\nmax.NaN.f16x2 %0, %0, %2;" : "+&r"(a) : "r"(b), "r"(floor));
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   } else {
-    asm("add.rn.bf16x2 %0, %0, %1;\nmax.NaN.bf16x2 %0, %0, %2;" : "+&r"(a) : "r"(b), "r"(floor));
+    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+// max(a, b) on such pairs. A NaN stays.
+template <class T>
+__device__ __forceinline__ uint32_t max_pairs(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   }
   return a;
 }

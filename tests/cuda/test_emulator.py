@@ -31,6 +31,10 @@ MUTANTS = {
         *("conv/mma.cu", "column_of(lane / 4)", "column_of((lane + 1) % 32 / 4)"),
         *("conv/mma.cu", "mma"),
     ),
+    "a halo read before it has landed": (
+        *("conv/hopper.cu", "halos.wait_until_full();", ""),
+        *("conv/hopper.cu", "hopper"),
+    ),
     "a wait for a stage removed": (
         *("conv/weight_grad_hopper.cu", "ring.wait_until_full();", ""),
         *("conv/weight_grad_hopper.cu", "hopper"),

@@ -1,6 +1,6 @@
 // The convolution and its weight gradient without tensor cores: every dtype, every GPU, any
 // alignment. Both keep widened values in at most 48 KB of shared memory.
-#include "cuda/conv/kernels.cuh"
+#include "cuda/conv/epilogue.cuh"
 
 namespace oslo {
 namespace {
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
   const WorkItem item = items.at<kTileHeight>(blockIdx.x);
   const int column = threadIdx.x % 8, top = threadIdx.x / 8 % 8 * 4, group = threadIdx.x / 64;
 
-  Wide sums[4][8] = {};
+  Wide sums[4 * 8] = {};
   for (int plane = 0; plane < pass.source_planes; ++plane) {
     for (int first = 0; first < weight.in_channels; first += kIns) {
       __syncthreads();
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
           for (int y = 0; y < 4; ++y) {
             const Wide value = shared.halo[i][cell + y * kHaloWidth];
             OSLO_UNROLL
-            for (int o = 0; o < 8; ++o) sums[y][o] += value * factors.lane[o];
+            for (int o = 0; o < 8; ++o) sums[8 * y + o] += value * factors.lane[o];
           }
         }
       }

@@ -173,11 +173,14 @@ __device__ __forceinline__ void compute(const Params& params, const SharedMap<kR
   if (params.resident) {
     for (Ring all = weights; all.stage < params.packed.blocks(); ++all.stage) all.wait_until_full();
   }
+  // An item's first product overwrites the sums, but CUDA 12 serialises products on unset ones.
+  float sums[4 * kRows] = {};
+  ptx::pin(sums);
   for (int index = blockIdx.x + group * gridDim.x; index < params.items.count;
        index += 2 * gridDim.x) {
     const WorkItem item = params.items.at<kRows>(index);
     const Store store(step, item);
-    const Bias bias = Bias::of<T>(step, item);
+    const Bias<T, 2> bias(step, first_own_channel(item), 8);
     const int next_turn =
         index + int(gridDim.x) < params.items.count ? kTurnBarrier + 1 - group : 0;
     if (index >= int(gridDim.x)) {
@@ -189,13 +192,12 @@ __device__ __forceinline__ void compute(const Params& params, const SharedMap<kR
       weights.skip(taps * params.packed.chunks, params.weight_stages);
       ptx::sync_named(kTurnBarrier + group, 2 * kWarpgroup);
     }
-    float sums[4 * kRows];
     if (params.resident) {
       multiply<T, kRows, true>(sums, params, item, map, halos, weights, next_turn);
     } else {
       multiply<T, kRows, false>(sums, params, item, map, halos, weights, next_turn);
     }
-    if (step.bias) bias.add_to(sums);
+    bias.template add_to<2>(sums);
     store(sums, map.staging + group * kStagingBytes, kStoreBarrier + group);
   }
 }

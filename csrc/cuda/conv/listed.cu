@@ -6,6 +6,7 @@
 // eight warps share out the slices, read both operands from global memory, and add up at the end.
 //
 // Shared memory: each warp's sums, then each plane's rows; 68 KB.
+#include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/fragments.cuh"
 
 namespace oslo {
@@ -82,12 +83,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
   __syncthreads();
   const int pixel = threadIdx.x / 8, group = threadIdx.x % 8;
-  float total[1][8] = {};
+  float total[8] = {};
   OSLO_UNROLL
   for (int other = 0; other < kWarps; ++other) {
     const Pack<float, 8> values = shared.sums[other][pixel][group];
     OSLO_UNROLL
-    for (int i = 0; i < 8; ++i) total[0][i] += values.lane[i];
+    for (int i = 0; i < 8; ++i) total[i] += values.lane[i];
   }
   const int rows[1] = {__shfl_sync(~0u, own_target, pixel)};
   finish_outputs<T>(step, aligned, item.sample, rows, item.out_block * kBlockOutputs + 8 * group,

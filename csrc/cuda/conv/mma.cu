@@ -6,6 +6,7 @@
 // Two blocks share a multiprocessor: one computes while the other starts or stores.
 //
 // Shared memory: 340 cells of halo, and the tile's tables; 45 KB.
+#include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/fragments.cuh"
 
 namespace oslo {
@@ -132,13 +133,13 @@ __device__ __forceinline__ void store(const RunSums (&sums)[kWarpRows], const Pa
   OSLO_UNROLL
   for (int first = 0; first < 2 * kWarpRows; first += kPixels) {
     int rows[kPixels];
-    float values[kPixels][8];
+    float values[8 * kPixels];
     OSLO_UNROLL
     for (int n = 0; n < kPixels; ++n) {
       const int y = (first + n) / 2, column = column_of(lane % 4 * 2 + n % 2);
       rows[n] = shared().targets[(threadIdx.x / 32 * kWarpRows + y) * kTileWidth + column];
       OSLO_UNROLL
-      for (int i = 0; i < 8; ++i) values[n][i] = sums[y].at(n % 2, i);
+      for (int i = 0; i < 8; ++i) values[8 * n + i] = sums[y].at(n % 2, i);
     }
     finish_outputs<T, kAligned>(params.step, item.sample, rows,
                                 item.out_block * kBlockOutputs + lane / 4 * 8, values);

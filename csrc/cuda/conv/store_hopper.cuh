@@ -4,6 +4,7 @@
 // of those, at the tile's row y and column 2 t + i.
 #pragma once
 
+#include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/pipeline_hopper.cuh"
 
 namespace oslo {
@@ -15,23 +16,16 @@ __device__ __forceinline__ int first_own_channel(const WorkItem& item) {
   return item.out_block * kBlockOutputs + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
 
-// That of a thread's two channels.
-struct Bias {
-  float values[2];
+// Two 16-bit sums in one register, which one instruction handles.
+template <class T>
+struct SumPair {
+  uint32_t bits;
 
-  template <class T>
-  __device__ __forceinline__ static Bias of(const ConvStep& step, const WorkItem& item) {
-    const auto value = [&](int channel) {
-      const bool exists = step.bias && channel < step.out.channels;
-      return exists ? load_parameter<T>(step.bias, step.weight.dtype, channel) : 0.f;
-    };
-    return {{value(first_own_channel(item)), value(first_own_channel(item) + 8)}};
+  __device__ __forceinline__ SumPair operator+(SumPair other) const {
+    return {ptx::add_pairs<T>(bits, other.bits)};
   }
-
-  template <int kCount>
-  __device__ __forceinline__ void add_to(float (&sums)[kCount]) const {
-    OSLO_UNROLL
-    for (int i = 0; i < kCount; ++i) sums[i] += values[i / 2 % 2];
+  friend __device__ __forceinline__ SumPair at_least(SumPair sum, float floor) {
+    return {ptx::max_pairs<T>(sum.bits, ptx::narrow_pair<T>(floor, floor))};
   }
 };
 
@@ -69,15 +63,11 @@ class StagedStore {
       const uint32_t buffer = staging + round % 2 * kRoundPixels * kChunkBytes;
       OSLO_UNROLL
       for (int half = 0; half < 2; ++half) {
-        uint32_t pairs[4];
-        OSLO_UNROLL
-        for (int m = 0; m < 4; ++m) {
-          const int at = 16 * round + 8 * half + 2 * m;
-          pairs[m] = ptx::narrow_pair<T>(sums[at], sums[at + 1]);
-        }
+        const auto pairs =
+            bit_cast<Pack<uint32_t, 4>>(narrow_eight<T>(sums + 16 * round + 8 * half));
         const int pixel = 16 * half + lane / 16 * 8 + lane % 8;
         ptx::store_matrices_transposed(piece_address(buffer, pixel, 2 * warp + lane / 8 % 2),
-                                       pairs);
+                                       pairs.lane);
       }
       ptx::sync_named(barrier, kWarpgroup);  // this buffer is written, and the other has been read
       const uint32_t own_row = buffer + warp * kTileWidth * kChunkBytes;
@@ -110,19 +100,19 @@ class StagedStore {
   __device__ __forceinline__ void store_pieces(uint32_t cells, int round,
                                                const uint4 (&residuals)[2]) const {
     const int lane = threadIdx.x % 32;
-    const float lowest = step_.relu ? 0.f : -INFINITY;
-    const uint32_t floor = ptx::narrow_pair<T>(lowest, lowest);
     const Piece pieces[2] = {own_piece(step_.out, round, 0), own_piece(step_.out, round, 1)};
-    const uint4 sums[2] = {ptx::load_shared(piece_address(cells, lane / 8, lane % 8)),
-                           ptx::load_shared(piece_address(cells, 4 + lane / 8, lane % 8))};
+    const uint4 staged[2] = {ptx::load_shared(piece_address(cells, lane / 8, lane % 8)),
+                             ptx::load_shared(piece_address(cells, 4 + lane / 8, lane % 8))};
+    using Sums = Pack<SumPair<T>, 8>;
+    Sums sums = bit_cast<Sums>(staged);
+    add_residual_and_activate<Skip::nothing>(step_, sums.lane, [&](auto&& add) {
+      OSLO_UNROLL
+      for (int n = 0; n < 8; ++n) add(n, bit_cast<Sums>(residuals).lane[n]);
+    });
     OSLO_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const uint4 &sum = sums[half], &residual = residuals[half];
       ptx::store_if(pieces[half].exists, pieces[half].at,
-                    {ptx::add_pairs_above<T>(sum.x, residual.x, floor),
-                     ptx::add_pairs_above<T>(sum.y, residual.y, floor),
-                     ptx::add_pairs_above<T>(sum.z, residual.z, floor),
-                     ptx::add_pairs_above<T>(sum.w, residual.w, floor)});
+                    bit_cast<Pack<uint4, 2>>(sums).lane[half]);
     }
   }
 
@@ -132,12 +122,13 @@ class StagedStore {
     const int count = row < 0 ? 0 : min(step_.out.channels - first_channel_, kBlockOutputs);
 #pragma unroll 1
     for (int i = lane % 4; i < count; i += 4) {
-      float value =
-          widen(T{ptx::load_shared_half(piece_address(cells, lane / 4, i / 8) + i % 8 * 2)});
-      if (step_.residual.data)
-        value += widen(step_.residual.row<T>(sample_, row)[first_channel_ + i]);
-      step_.out.row<T>(sample_, row)[first_channel_ + i] =
-          narrow<T>(step_.relu ? relu(value) : value);
+      const int channel = first_channel_ + i;
+      float sum[1] = {
+          widen(T{ptx::load_shared_half(piece_address(cells, lane / 4, i / 8) + i % 8 * 2)})};
+      add_residual_and_activate<Skip::residual>(step_, sum, [&](auto&& add) {
+        add(0, widen(step_.residual.row<T>(sample_, row)[channel]));
+      });
+      step_.out.row<T>(sample_, row)[channel] = narrow<T>(sum[0]);
     }
     __syncwarp();
   }
@@ -168,18 +159,17 @@ class DirectStore {
         const int y = n / 2, i = n % 2;
         const int row = __shfl_sync(~0u, rows_[y / 4], y % 4 * 8 + threadIdx.x % 4 * 2 + i);
         float* element = first + int64_t{row} * int(signal.row_stride);
-        visit(sums[4 * y + i], element, row >= 0 && channels_left > 0);
-        visit(sums[4 * y + 2 + i], element + 8, row >= 0 && channels_left > 8);
+        visit(4 * y + i, element, row >= 0 && channels_left > 0);
+        visit(4 * y + 2 + i, element + 8, row >= 0 && channels_left > 8);
       }
     };
-    if (step_.residual.data) {
-      for_each_element(step_.residual, [](float& sum, const float* element, bool exists) {
-        sum += exists ? *element : 0.f;
+    add_residual_and_activate<Skip::residual>(step_, sums, [&](auto&& add) {
+      for_each_element(step_.residual, [&](int n, const float* element, bool exists) {
+        add(n, exists ? *element : 0.f);
       });
-    }
-    const float lowest = step_.relu ? 0.f : -INFINITY;
-    for_each_element(step_.out, [lowest](float& sum, float* element, bool exists) {
-      ptx::store_if(exists, element, sum < lowest ? lowest : sum);
+    });
+    for_each_element(step_.out, [&](int n, float* element, bool exists) {
+      ptx::store_if(exists, element, sums[n]);
     });
   }
 

@@ -84,15 +84,22 @@ void store_if(bool wanted, Value* at, Value value) {
   if (wanted) *at = value;
 }
 
-template <class T>
-uint32_t add_pairs_above(uint32_t a, uint32_t b, uint32_t floor) {
+template <class T, class Combine>
+uint32_t combine_pairs(uint32_t a, uint32_t b, Combine combine) {
   const auto half = [&](int index) {
-    const auto value = [&](const uint32_t& pair) {
-      return emulator::operand_value<T>(&pair, index);
-    };
-    return std::max(value(a) + value(b), value(floor));
+    return combine(emulator::operand_value<T>(&a, index), emulator::operand_value<T>(&b, index));
   };
   return narrow_pair<T>(half(0), half(1));
+}
+
+template <class T>
+uint32_t add_pairs(uint32_t a, uint32_t b) {
+  return combine_pairs<T>(a, b, std::plus<float>());
+}
+
+template <class T>
+uint32_t max_pairs(uint32_t a, uint32_t b) {
+  return combine_pairs<T>(a, b, max_or_nan);
 }
 
 inline void begin_products() { __syncwarp(); }
