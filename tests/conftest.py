@@ -18,6 +18,7 @@ from oslo_ext.ops.conv import kernel_choice
 
 def pytest_addoption(parser):
     parser.addoption("--emulator", help="the emulated CUDA module, to run in place of the real one")
+    parser.addoption("--binary", help="another build, whose machine code test_cuda_binary.py reads")
 
 
 def pytest_configure(config):

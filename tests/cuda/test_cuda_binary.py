@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from collections import defaultdict
 from pathlib import Path
@@ -14,30 +15,36 @@ from oslo_ext.ops import native
 
 
 @pytest.fixture(scope="module")
-def kernels():
+def binary(request):
+    """Its path, and the architectures that it says it was built for."""
+    module = request.config.getoption("--binary") or native.module.__file__
+    script = "import _C; print(_C.cuda_architectures)"
+    named = subprocess.check_output([sys.executable, "-c", script], cwd=Path(module).parent)
+    if not (architectures := set(re.findall(r"\d+", named.decode()))):
+        pytest.skip("needs a CUDA build")
+    return Path(module), architectures
+
+
+@pytest.fixture(scope="module")
+def kernels(binary):
     """For each architecture, the SASS of each kernel that is meant for tensor cores."""
     wheels = Path(sysconfig.get_path("platlib"), "nvidia").glob("*/bin")
-    path = os.pathsep.join([*map(str, wheels), os.environ["PATH"]])
-    tool = shutil.which("cuobjdump", path=path)
-    if not (tool and native.module.cuda_architectures):
-        pytest.skip(
-            "needs a CUDA build, and `pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm`"
-        )
-    dump = subprocess.check_output(
-        [tool, "-sass", native.module.__file__], text=True, env={"PATH": path}
-    )
+    path = os.pathsep.join([os.environ["PATH"], *map(str, wheels)])
+    if not (tool := shutil.which("cuobjdump", path=path)):
+        pytest.skip("needs `pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm`")
+    # Disassembling the other kernels too would take several times as long.
+    names = re.findall(rb"\0(_Z\w+(?:mma|hopper)_kernel\w+)(?=\0)", binary[0].read_bytes())
+    command = [tool, "-sass", "-fun", b",".join(set(names)), binary[0]]
+    dump = subprocess.run(command, capture_output=True, text=True, env={"PATH": path}).stdout
     found = defaultdict(dict)
     for section in dump.split("arch = sm_")[1:]:
         for function in section.split("Function : ")[1:]:
-            name = function.split()[0]
-            if re.search("(mma|hopper)_kernel", name):
-                found[section.split()[0]][name] = function
+            found[section.split()[0]][function.split()[0]] = function
     return found
 
 
-def test_each_architecture_that_was_asked_for_is_there(kernels):
-    asked = set(re.findall(r"sm_(\d+)", native.module.cuda_architectures))
-    assert set(kernels) == asked | ({"90a"} if "90" in asked else set())
+def test_each_architecture_that_was_asked_for_is_there(binary, kernels):
+    assert set(kernels) == binary[1] | ({"90a"} if "90" in binary[1] else set())
 
 
 def test_tensor_core_kernels_use_tensor_cores_and_do_not_spill(kernels):
@@ -46,7 +53,7 @@ def test_tensor_core_kernels_use_tensor_cores_and_do_not_spill(kernels):
             assert ("HGMMA" if architecture == "90a" else "HMMA") in code, name
             # The mma kernel for whole windows keeps a few words on the stack, and is faster so.
             allowed = 32 if re.search(r"conv_mma_kernel\w+Lb1E", name) else 0
-            assert len(re.findall(r"\b(STL|LDL)\b", code)) <= allowed, name
+            assert len(re.findall(r"\b(STL|LDL)\b", code)) <= allowed, (architecture, name)
 
 
 def test_wgmma_is_not_serialised(kernels):
