@@ -3,120 +3,186 @@
 OSLO_EXT_CUDA          1: fail without nvcc; 0: CPU kernels alone; unset: CUDA if nvcc is found
 TORCH_CUDA_ARCH_LIST   such as "8.0;9.0+PTX"; else the visible GPUs; else DEFAULT_ARCHITECTURES
 OSLO_EXT_WERROR        1: warnings and register spills are errors
+CXX, CUDAHOSTCXX       the C++ compiler, and the one that nvcc calls
 MAX_JOBS               compilers run at once
 """
 
+import json
 import os
-import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 import ninja
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-CSRC = Path(__file__).resolve().parent / "csrc"
-DEFAULT_ARCHITECTURES = "7.5;8.0+PTX;9.0"
+ROOT = Path(__file__).resolve().parent
+CSRC = ROOT / "csrc"
+CXX = os.environ.get("CXX") or "c++"
+OLDEST_CUDA, OLDEST_GPU = (12, 0), 75
+DEFAULT_ARCHITECTURES = "7.5;8.0+PTX;9.0;10.0;12.0"
+FAMILIES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
 MAY_SPILL = "mma.cu"  # a few words, which tests/cuda/test_cuda_binary.py bounds
+AVX2 = "-mavx2 -mfma -mf16c"
 # Narrowest first: the linker keeps the first copy of an inline function, and any CPU must run it.
-INSTRUCTION_SETS = {"portable": ""}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma -mf16c"
-    INSTRUCTION_SETS["avx512"] = (
-        "-mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512"
-    )
+INSTRUCTION_SETS = {
+    "x86_64": {
+        "portable": "",
+        "avx2": AVX2,
+        "avx512": f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512",
+    },
+    "aarch64": {"neon": ""},
+}
+
+# Each compute capability to build, such as 80, and whether its PTX is embedded too.
+Architectures = dict[int, bool]
 
 
-def find_nvcc() -> str | None:
+class Cuda(NamedTuple):
+    nvcc: str
+    architectures: Architectures
+
+
+def output_of(*command: str) -> str:
+    return subprocess.check_output(command, text=True)
+
+
+def find_cuda(notes: list[str]) -> Cuda | None:
+    """`notes` gains what was left out, and why."""
     wanted = os.environ.get("OSLO_EXT_CUDA")
     if wanted == "0":
+        notes.append("no CUDA kernels: OSLO_EXT_CUDA was 0")
         return None
     home = os.environ.get("CUDA_HOME")
-    places = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    places = [f"{home}/bin/nvcc"] * bool(home) + ["nvcc", "/usr/local/cuda/bin/nvcc"]
     nvcc = next(filter(None, map(shutil.which, places)), None)
-    if nvcc is None and wanted == "1":
-        raise SystemExit("OSLO_EXT_CUDA=1, but nvcc was not found: put it on PATH or set CUDA_HOME")
-    if nvcc is None:
-        print("oslo_ext: nvcc was not found, so only the CPU kernels are built")
-    return nvcc
+    fault = "nvcc was not found"
+    if nvcc:
+        release = re.findall(r"release (\d+)\.(\d+)", output_of(nvcc, "--version"))[0]
+        if tuple(map(int, release)) >= OLDEST_CUDA:
+            known = {int(n) for n in re.findall(r"_(\d+)", output_of(nvcc, "--list-gpu-arch"))}
+            return Cuda(nvcc, choose_architectures(known, notes))
+        fault = f"{nvcc} is CUDA {'.'.join(release)}"
+    fault += ". Set CUDA_HOME to CUDA {}.{} or later".format(*OLDEST_CUDA)
+    if wanted == "1":
+        raise SystemExit(f"OSLO_EXT_CUDA=1, but {fault}")
+    notes.append(f"no CUDA kernels: {fault}")
+    return None
 
 
-def visible_gpus(nvcc: str) -> str:
-    """Those from sm_75 on. One that is newer than nvcc gets PTX, which its driver compiles."""
+def visible_gpus() -> str:
     if not shutil.which("nvidia-smi"):
         return ""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    found = re.findall(
-        r"^(\d+)\.(\d)$", subprocess.run(query, capture_output=True, text=True).stdout, re.M
-    )
-    known = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True).split()
-    return ";".join(
-        f"{major}.{minor}" if f"compute_{major}{minor}" in known else "8.0+PTX"
-        for major, minor in found
-        if int(major + minor) >= 75
-    )
+    printed = subprocess.run(query, capture_output=True, text=True).stdout
+    return ";".join(re.findall(r"^\d+\.\d$", printed, re.MULTILINE))
 
 
-def cuda_architectures(nvcc: str) -> dict[int, bool]:
-    """Each compute capability to build, such as 80, and whether its PTX is embedded too."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or visible_gpus(nvcc) or DEFAULT_ARCHITECTURES
-    architectures: dict[int, bool] = {}
-    for entry in re.findall(r"[^;,\s]+", listed):
-        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
+def buildable(listed: str, known: set[int], notes: list[str]) -> Architectures:
+    """Those of a list in torch's syntax that the kernels and the toolkit both support."""
+    listed = re.sub(r"[A-Z][a-z]+", lambda word: FAMILIES.get(word[0], word[0]), listed)
+    architectures: Architectures = {}
+    for entry in dict.fromkeys(re.findall(r"[^;,\s]+", listed)):
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)*", entry)
+        number = int(match[1] + match[2]) if match else 0
         if not match:
-            raise SystemExit(f"TORCH_CUDA_ARCH_LIST: write {entry!r} as a number, such as 8.6+PTX")
-        number = int(match[1] + match[2])
-        architectures[number] = architectures.get(number, False) or bool(match[3])
-    return dict(sorted(architectures.items()))
+            notes.append(f"left out {entry!r}: write a GPU as a number, such as 8.6+PTX")
+        elif number < OLDEST_GPU:
+            notes.append(f"left out sm_{number}: the kernels need sm_{OLDEST_GPU} or later")
+        elif number not in known:
+            notes.append(f"sm_{number} is unknown to this nvcc, so its driver will compile PTX")
+            architectures[80] = True
+        else:
+            architectures[number] = architectures.get(number, False) or bool(match[3])
+    return architectures
 
 
-def compile_commands(nvcc: str | None) -> tuple[dict[str, tuple[Path, str]], str]:
-    """Each object's source and compiler command, and the libraries that they need."""
+def choose_architectures(known: set[int], notes: list[str]) -> Architectures:
+    """`known` are those that nvcc can compile for."""
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    chosen = buildable(listed.replace("native", ""), known, notes)
+    if not chosen or "native" in listed:
+        visible = buildable(visible_gpus(), known, notes)
+        if visible:  # the build may later run on newer GPUs, whose tensor cores need sm_80's PTX
+            visible[max(80, *visible)] = True
+        chosen |= {number: ptx or chosen.get(number, False) for number, ptx in visible.items()}
+    return dict(sorted((chosen or buildable(DEFAULT_ARCHITECTURES, known, [])).items()))
+
+
+def cuda_commands(cuda: Cuda, shared: str, host: str, strict: bool) -> dict[Path, str]:
+    hopper = 90 in cuda.architectures
+    nvcc = f"{shlex.quote(cuda.nvcc)} {shared} -Xcompiler={host.replace(' ', ',')}"
+    nvcc += f" --expt-relaxed-constexpr -DOSLO_WITH_HOPPER={int(hopper)}"
+    nvcc += " -Werror=all-warnings -Xptxas=-Werror" * strict
+    if compiler := os.environ.get("CUDAHOSTCXX"):
+        nvcc += f" -ccbin={shlex.quote(compiler)}"
+    targets = " ".join(
+        f"-gencode=arch=compute_{number},code={kind}_{number}"
+        for number, ptx in cuda.architectures.items()
+        for kind in ["sm", "compute"][: 1 + ptx]
+    )
+    commands = {}
+    for source in sorted(CSRC.glob("cuda/**/*.cu")):
+        command = nvcc + " -Xptxas=-warn-spills" * (strict and source.name != MAY_SPILL)
+        if not source.stem.endswith("hopper"):
+            commands[source] = f"{command} {targets}"
+        elif hopper:
+            commands[source] = f"{command} -gencode=arch=compute_90a,code=sm_90a"
+    return commands
+
+
+def compile_commands(cuda: Cuda | None, facts: Path) -> dict[str, tuple[Path, str]]:
+    """Each object's source and compiler command, in the order to link them."""
     strict = os.environ.get("OSLO_EXT_WERROR") == "1"
     shared = f"-std=c++17 -O3 -I{shlex.quote(str(CSRC))}"
     host = "-fPIC -fvisibility=hidden -Wall -Wextra" + " -Werror" * strict
-    cxx = f"{os.environ.get('CXX', 'c++')} {shared} {host} -fopenmp -ffp-contract=fast"
+    cxx = f"{CXX} {shared} {host} -fopenmp -ffp-contract=fast"
+    processor = output_of(*shlex.split(CXX), "-dumpmachine").partition("-")[0]
+    instruction_sets = INSTRUCTION_SETS.get(processor, {"portable": ""})
+
     headers = [pybind11.get_include(), sysconfig.get_path("include")]
     bindings = f"{cxx} -O1 " + " ".join(f"-isystem {shlex.quote(path)}" for path in headers)
-    objects: dict[str, tuple[Path, str]] = {}
-    libraries = "-fopenmp"
-    for name, flags in INSTRUCTION_SETS.items():
+    widest_first = ",".join(f"Backend::{name}" for name in reversed(instruction_sets))
+    bindings += f" -DOSLO_WITH_CUDA={int(bool(cuda))} -DOSLO_INSTRUCTION_SETS={widest_first}"
+    objects = {"bindings.o": (CSRC / "bindings.cpp", bindings), "facts.o": (facts, cxx)}
+    for name, flags in instruction_sets.items():
         for source in sorted(CSRC.glob("cpu/**/*.cpp")):
             command = f"{cxx} -fno-math-errno -fno-trapping-math {flags} -DOSLO_ISA={name}"
             objects[f"{source.stem}.{name}.o"] = (source, command)
-    if nvcc:
-        architectures = cuda_architectures(nvcc)
-        hopper = 90 in architectures
-        cuda = f"{shlex.quote(nvcc)} {shared} -Xcompiler={host.replace(' ', ',')}"
-        cuda += f" --expt-relaxed-constexpr -DOSLO_WITH_HOPPER={int(hopper)}"
-        cuda += " -Werror=all-warnings -Xptxas=-Werror" * strict
-        targets = " ".join(
-            f"-gencode=arch=compute_{number},code={kind}_{number}"
-            for number, ptx in architectures.items()
-            for kind in ["sm", "compute"][: 1 + ptx]
-        )
-        for source in sorted(CSRC.glob("cuda/**/*.cu")):
-            command = cuda + " -Xptxas=-warn-spills" * (strict and source.name != MAY_SPILL)
-            if not source.stem.endswith("hopper"):
-                objects[f"{source.stem}.cuda.o"] = (source, f"{command} {targets}")
-            elif hopper:
-                command += " -gencode=arch=compute_90a,code=sm_90a"
-                objects[f"{source.stem}.cuda.o"] = (source, command)
-        names = ",".join(f"sm_{n}" + "+PTX" * ptx for n, ptx in architectures.items())
-        bindings += " " + shlex.quote(f'-DOSLO_CUDA_ARCHITECTURES="{names}"')
-        libraries += f" {cuda_library_folders(nvcc)} -lcudart_static -ldl -lrt -lpthread"
-    return {"bindings.o": (CSRC / "bindings.cpp", bindings), **objects}, libraries
+    for source, command in (cuda_commands(cuda, shared, host, strict) if cuda else {}).items():
+        objects[f"{source.stem}.cuda.o"] = (source, command)
+    return objects
 
 
-def cuda_library_folders(nvcc: str) -> str:
-    """Asks nvcc, since the one on PATH may be a wrapper far from its toolkit."""
+def cuda_libraries(nvcc: str) -> str:
+    """Asks nvcc where they are, since the one on PATH may be a wrapper far from its toolkit."""
     plan = subprocess.run([nvcc, "--dryrun", "any.cu"], capture_output=True, text=True, check=True)
-    return " ".join(re.findall(r"^#\$ LIBRARIES=(.*)$", plan.stderr, re.MULTILINE))
+    folders = re.findall(r"^#\$ LIBRARIES=(.*)$", plan.stderr, re.MULTILINE)
+    return " ".join(folders) + " -lcudart_static -ldl -lrt -lpthread"
+
+
+def write_facts(path: Path, cuda: Cuda | None, notes: list[str]) -> None:
+    """Defines backend.h's kBuild. pip hides what a build prints, so the notes go in too."""
+    source_digest = runpy.run_path(str(ROOT / "oslo_ext/ops/sources.py"))["source_digest"]
+    architectures = cuda.architectures if cuda else {}
+    names = ",".join(f"sm_{number}" + "+PTX" * ptx for number, ptx in architectures.items())
+    facts = ", ".join(map(json.dumps, [source_digest(CSRC, bool(cuda)), names, "\n".join(notes)]))
+    path.write_text(
+        f'#include "common/backend.h"\nconst oslo::BuildFacts oslo::kBuild{{{facts}}};\n'
+    )
 
 
 def ninja_path(path: Path) -> str:
@@ -125,7 +191,15 @@ def ninja_path(path: Path) -> str:
 
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        objects, libraries = compile_commands(find_nvcc())
+        notes: list[str] = []
+        cuda = find_cuda(notes)
+        for note in notes:
+            print(f"oslo_ext: {note}")
+        folder = Path(self.build_temp).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        write_facts(folder / "facts.cpp", cuda, notes)
+        objects = compile_commands(cuda, folder / "facts.cpp")
+        libraries = cuda_libraries(cuda.nvcc) if cuda else ""
         lines = [
             "rule compile",
             "  command = $compiler -MD -MF $out.d -c $in -o $out",
@@ -133,15 +207,13 @@ class NinjaBuild(build_ext):
             "  depfile = $out.d",
             "  deps = gcc",
             "rule link",
-            f"  command = {os.environ.get('CXX', 'c++')} -shared $in -o $out {libraries}",
+            f"  command = {CXX} -shared $in -o $out -fopenmp {libraries}",
             "  description = linking",
             f"build module.so: link {' '.join(objects)}",
         ]
         for name, (source, command) in objects.items():
             lines += [f"build {name}: compile {ninja_path(source)}"]
             lines += [f"  compiler = {command.replace('$', '$$')}"]
-        folder = Path(self.build_temp)
-        folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text("\n".join(lines) + "\n")
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         program = shutil.which("ninja") or str(Path(ninja.BIN_DIR) / "ninja")
@@ -151,4 +223,5 @@ class NinjaBuild(build_ext):
         shutil.copy(folder / "module.so", target)
 
 
-setup(ext_modules=[Extension("oslo_ext._C", sources=[])], cmdclass={"build_ext": NinjaBuild})
+if __name__ == "__main__":
+    setup(ext_modules=[Extension("oslo_ext._C", sources=[])], cmdclass={"build_ext": NinjaBuild})

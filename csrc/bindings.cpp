@@ -1,5 +1,6 @@
 // The Python module: one function for each op, which checks its tensors and runs one back end.
-// With OSLO_EMULATED, the tests' build, the CUDA back end alone is present and takes CPU tensors.
+// The build defines OSLO_WITH_CUDA, and OSLO_INSTRUCTION_SETS as a list of `Backend`s.
+#include <omp.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -21,46 +22,38 @@ namespace py = pybind11;
 namespace oslo {
 namespace {
 
-#ifdef OSLO_EMULATED
-constexpr bool kEmulated = true;
-#else
-constexpr bool kEmulated = false;
-#endif
-
-// Widest first.
-std::vector<Backend> usable_instruction_sets() {
-  std::vector<Backend> usable;
+bool cpu_can_run([[maybe_unused]] Backend backend) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    usable.push_back(Backend::avx512);
+  if (backend == Backend::avx512) {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl");
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    usable.push_back(Backend::avx2);
+  if (backend == Backend::avx2) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   }
 #endif
-  usable.push_back(Backend::portable);
-  return usable;
+  return true;
+}
+
+template <Backend... kBuilt, class Args>
+void run_on_cpu([[maybe_unused]] const Args& args, const Context& context) {
+  require(context.cuda_device < 0, "the CPU kernels need tensors on the CPU");
+#ifdef KMP_VERSION_MAJOR
+  kmp_set_blocktime(0);  // clang's OpenMP threads are not torch's, and must not spin beside them
+#endif
+  const py::gil_scoped_release released;
+  require(((context.backend == kBuilt && (run<kBuilt>(args, context), true)) || ...),
+          "this back end was not built");
 }
 
 template <class Args>
 void dispatch(const Args& args, const Context& context) {
-#ifdef OSLO_CUDA_ARCHITECTURES
-  if constexpr (kHasCudaKernel<Args>) {
+  if constexpr (OSLO_WITH_CUDA && kHasCudaKernel<Args>) {
     if (context.backend == Backend::cuda) {
       return on_cuda_device(context.cuda_device, [&] { run<Backend::cuda>(args, context); });
     }
   }
-#endif
-#ifndef OSLO_EMULATED
-  const py::gil_scoped_release released;
-#ifdef __x86_64__
-  if (context.backend == Backend::avx512) return run<Backend::avx512>(args, context);
-  if (context.backend == Backend::avx2) return run<Backend::avx2>(args, context);
-#endif
-  if (context.backend == Backend::portable) return run<Backend::portable>(args, context);
-#endif
-  require(false, "this back end was not built");
+  run_on_cpu<OSLO_INSTRUCTION_SETS>(args, context);
 }
 
 template <class Other>
@@ -92,8 +85,6 @@ template <class Args, class... Parameters>
 void define_op(py::module_& module, const char* name, Args (*checked)(Parameters...)) {
   module.def(name, [checked](int backend, int threads, int cuda_device, uintptr_t stream,
                              py::function allocate, Parameters... parameters) {
-    require(kEmulated || (Backend(backend) == Backend::cuda) == (cuda_device >= 0),
-            "the back end does not match the device");
     (require_device(parameters, cuda_device), ...);
     std::vector<py::object> allocations;
     const auto scratch = [&](size_t bytes) {
@@ -109,16 +100,22 @@ void define_op(py::module_& module, const char* name, Args (*checked)(Parameters
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  const char* const names[] = {"portable", "avx2", "avx512", "cuda"};
+  const char* const names[] = {"portable", "avx2", "avx512", "neon", "cuda"};
   py::dict backends;
-  for (const Backend usable : usable_instruction_sets()) backends[names[int(usable)]] = int(usable);
-#ifdef OSLO_CUDA_ARCHITECTURES
+  for (const Backend built : std::vector<Backend>{OSLO_INSTRUCTION_SETS}) {
+    if (cpu_can_run(built)) backends[names[int(built)]] = int(built);
+  }
+#if OSLO_WITH_CUDA
   backends[names[int(Backend::cuda)]] = int(Backend::cuda);
-  module.attr("cuda_architectures") = OSLO_CUDA_ARCHITECTURES;
   module.def("cuda_conv_kernels", &cuda_conv_kernels);
-#else
-  module.attr("cuda_architectures") = "";
+  module.def("cuda_versions", [] {
+    const CudaVersions versions = cuda_versions();
+    return std::pair(versions.toolkit, versions.driver);
+  });
 #endif
+  module.attr("source_digest") = kBuild.source_digest;
+  module.attr("cuda_architectures") = kBuild.cuda_architectures;
+  module.attr("build_notes") = kBuild.notes;
   module.attr("backends") = backends;
 
   py::class_<ConvPlan>(module, "ConvPlan", py::module_local())

@@ -51,9 +51,7 @@ def build():
     for source in SOURCES:
         lines.append(f"build {object_of(source).relative_to(ROOT)}: compile {source}")
         if source.stem == "bindings":
-            lines.append(
-                f"""  flags = -O0 {headers} -DOSLO_EMULATED -DOSLO_CUDA_ARCHITECTURES='"host"'"""
-            )
+            lines.append(f"  flags = -O0 {headers} -DOSLO_WITH_CUDA=1 -DOSLO_INSTRUCTION_SETS=")
     BUILD.mkdir(parents=True, exist_ok=True)
     (BUILD / "build.ninja").write_text("\n".join(lines) + "\n")
     program = Path(ninja.BIN_DIR) / "ninja"

@@ -9,7 +9,7 @@
 
 namespace oslo {
 
-enum class Backend { portable, avx2, avx512, cuda };
+enum class Backend { portable, avx2, avx512, neon, cuda };
 
 struct Context {
   Backend backend;
@@ -32,6 +32,17 @@ inline constexpr bool kHasCudaKernel = true;
 // unnamed namespace, or in `inline namespace OSLO_ISA`.
 constexpr Backend kIsa = Backend::OSLO_ISA;
 #endif
+
+// setup.py writes the definition.
+extern const struct BuildFacts {
+  const char *source_digest, *cuda_architectures, *notes;
+} kBuild;
+
+// As 1000 major + 10 minor. The driver's is the newest CUDA that it can run, or 0 without one.
+struct CudaVersions {
+  int toolkit, driver;
+};
+CudaVersions cuda_versions();
 
 // Runs `work` with `device` as the current CUDA device.
 void on_cuda_device(int device, const std::function<void()>& work);

@@ -126,7 +126,7 @@ OSLO_HD void centre_window(int nside, double ring, float quadrants, const int32_
   OSLO_WINDOW_LOOP
   for (int tap = 0; tap < kTaps; ++tap) {
     weights[tap] +=
-        fabsf(weights[tap]) * (tilt_u * (us[tap] - mean_u) + tilt_v * (vs[tap] - mean_v));
+        fabsf(float(weights[tap])) * (tilt_u * (us[tap] - mean_u) + tilt_v * (vs[tap] - mean_v));
   }
 }
 

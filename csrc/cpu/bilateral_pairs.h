@@ -60,7 +60,7 @@ class PairedSums {
 
  private:
   static constexpr int kStep = kLanes<float>;
-  static constexpr int kCount = (kChannels == 1 ? 2 : 1) * (kIsa == Backend::avx512 ? 2 : 1);
+  static constexpr int kCount = (kChannels == 1 ? 2 : 1) * (kVectorRegisters == 32 ? 2 : 1);
 
   struct Tap {
     int offset;
@@ -103,9 +103,7 @@ class PairedSums {
       if (kInside) {
         add(-offset, [&](int i, auto&&) OSLO_INLINE_LAMBDA {
           Floats weight = load(theirs + i * kStep);
-#ifdef __AVX2__
-          asm("" : "+v"(weight));  // or GCC loads it twice, across two cache lines each time
-#endif
+          keep_in_register(weight);  // or it is loaded twice, across two cache lines each time
           return weight;
         });
       }

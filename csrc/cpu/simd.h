@@ -1,5 +1,6 @@
-// Vectors as wide as the instruction set's registers: 64, 32 or 16 bytes. They are GCC vector
-// extensions, so arithmetic, comparisons, ?: and [] work on them, and a scalar operand is splatted.
+// Vectors as wide as the instruction set's registers: 64, 32 or 16 bytes. They are the vector
+// extensions of GCC and clang, so arithmetic, comparisons, ?: and [] work on them, and a scalar
+// operand is splatted.
 #pragma once
 
 #include <utility>
@@ -11,9 +12,13 @@
 // GCC 12 warns about the undefined vectors in its own intrinsics.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define OSLO_INLINE inline __attribute__((always_inline))
@@ -25,6 +30,7 @@ namespace oslo {
 inline namespace OSLO_ISA {
 
 constexpr int kVectorBytes = kIsa == Backend::avx512 ? 64 : kIsa == Backend::avx2 ? 32 : 16;
+constexpr int kVectorRegisters = kIsa == Backend::avx512 || kIsa == Backend::neon ? 32 : 16;
 
 // Lanes in the vector that elements of type T are computed in.
 template <class T>
@@ -67,6 +73,9 @@ OSLO_INLINE Vector<T> widened(Stored<T> bits) {
 #elif defined(__AVX2__)
     if (kHalf) return _mm256_cvtph_ps(__m128i(bits));
     return Floats(Ints(_mm256_cvtepu16_epi32(__m128i(bits))) << 16);
+#elif defined(__aarch64__)
+    if (kHalf) return Floats(vcvt_f32_f16(float16x4_t(bits)));
+    return Floats(vshll_n_u16(uint16x4_t(bits), 16));
 #else
     if (!kHalf) return Floats(__builtin_convertvector(bits, Ints) << 16);
     Floats value = {};
@@ -91,6 +100,8 @@ OSLO_INLINE Stored<T> narrowed(Vector<T> value) {
     const Words words = bfloat16_bits(value);
 #if defined(__AVX512F__)
     return Stored<T>(_mm512_cvtepi32_epi16(__m512i(words)));
+#elif defined(__aarch64__)
+    return Stored<T>(vmovn_u32(uint32x4_t(words)));
 #else
     return __builtin_convertvector(words, Stored<T>);
 #endif
@@ -99,6 +110,8 @@ OSLO_INLINE Stored<T> narrowed(Vector<T> value) {
     return Stored<T>(_mm512_cvtps_ph(value, 0));
 #elif defined(__AVX2__)
     return Stored<T>(_mm256_cvtps_ph(value, 0));
+#elif defined(__aarch64__)
+    return Stored<T>(vcvt_f16_f32(float32x4_t(value)));
 #else
     Stored<T> bits = {};
     OSLO_ROLLED
@@ -128,6 +141,9 @@ OSLO_INLINE void store(T* to, Vector<T> value) {
   }
 }
 
+// Four bytes of any type, at any address.
+typedef uint32_t AnyWord __attribute__((may_alias, aligned(1)));
+
 // Reads only the first `bytes` bytes of a vector of any type. The others are zero.
 template <class V>
 OSLO_INLINE V load_bytes(const void* from, int bytes) {
@@ -143,6 +159,13 @@ OSLO_INLINE V load_bytes(const void* from, int bytes) {
   if constexpr (sizeof(V) == 32) {
     const auto mask = __m256i(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes);
     if (bytes % 4 == 0) return V(_mm256_maskload_ps(static_cast<const float*>(from), mask));
+  }
+#elif defined(__aarch64__)
+  if constexpr (sizeof(V) == 16) {
+    if (bytes % 4 == 0) {  // NEON has no masks, but loads single lanes
+      const auto* const words = static_cast<const AnyWord*>(from);
+      return V(Words{bytes > 0 ? words[0] : 0, bytes > 4 ? words[1] : 0, bytes > 8 ? words[2] : 0});
+    }
   }
 #endif
   V part = {};
@@ -164,6 +187,16 @@ OSLO_INLINE void store_bytes(void* to, V value, int bytes) {
   if constexpr (sizeof(V) == 32) {
     const auto mask = __m256i(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes);
     if (bytes % 4 == 0) return _mm256_maskstore_ps(static_cast<float*>(to), mask, __m256(value));
+  }
+#elif defined(__aarch64__)
+  if constexpr (sizeof(V) == 16) {
+    if (bytes % 4 == 0) {
+      auto* const words = static_cast<AnyWord*>(to);
+      if (bytes > 0) words[0] = Words(value)[0];
+      if (bytes > 4) words[1] = Words(value)[1];
+      if (bytes > 8) words[2] = Words(value)[2];
+      return;
+    }
   }
 #endif
   const V part = value;
@@ -208,8 +241,10 @@ OSLO_INLINE void hide_from_optimiser(T*& pointer) {
 
 // Stops GCC from loading a value again for each of its uses.
 OSLO_INLINE void keep_in_register([[maybe_unused]] Floats& value) {
-#ifdef __x86_64__
+#if defined(__x86_64__)
   asm("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm("" : "+w"(value));
 #endif
 }
 
@@ -233,9 +268,11 @@ template <class V>
 OSLO_INLINE V shuffle(V a, V b, decltype(V{} < V{}) lanes) {
 #ifdef __clang__
   constexpr int kCount = sizeof(V) / sizeof(a[0]);
-  V chosen;
-  for (int i = 0; i < kCount; ++i) chosen[i] = (lanes[i] < kCount ? a : b)[lanes[i] % kCount];
-  return chosen;
+  const auto within = lanes & (kCount - 1);
+  V of_a, of_b;  // clang makes one permutation of each
+  OSLO_UNROLLED
+  for (int i = 0; i < kCount; ++i) of_a[i] = a[within[i]], of_b[i] = b[within[i]];
+  return lanes == within ? of_a : of_b;
 #else
   return __builtin_shuffle(a, b, lanes);
 #endif

@@ -92,6 +92,7 @@ void run<kIsa>(const WindowsArgs& args, const Context& context) {
 template <>
 void run<kIsa>(const WindowsGradArgs& args, const Context& context) {
   const WindowsArgs& maps = args.windows;
+  float *const estimates = args.grads, *const residuals = args.grads + args.cells();
   memset(args.grads, 0, 2 * args.cells() * sizeof(float));
   visit_windows(maps, [&](auto element) {
     const auto* const grad = static_cast<const decltype(element)*>(maps.out);
@@ -106,8 +107,8 @@ void run<kIsa>(const WindowsGradArgs& args, const Context& context) {
                                  grad + (row * maps.width + left + x) * kWindowFeatures);
           }
           for_each_cell(maps, row, left, pixels, [&](int cell, int64_t at) {
-            args.grads[at] += sums.estimate[cell];
-            args.grads[args.cells() + at] += sums.residual[cell];
+            estimates[at] += sums.estimate[cell];
+            residuals[at] += sums.residual[cell];
           });
         });
       }

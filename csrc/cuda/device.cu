@@ -1,4 +1,5 @@
 // Selects a device, and says which kernels of this build it can run.
+#include "common/tensor.h"
 #include "cuda/runtime.cuh"
 
 namespace oslo {
@@ -8,7 +9,14 @@ __global__ void probe() {}
 
 }  // namespace
 
+CudaVersions cuda_versions() {
+  CudaVersions versions{CUDART_VERSION, 0};
+  cudaDriverGetVersion(&versions.driver);
+  return versions;
+}
+
 void on_cuda_device(int device, const std::function<void()>& work) {
+  require(device >= 0, "the CUDA kernels need tensors on a GPU");
   struct Restore {
     int previous, current;
     ~Restore() {

@@ -15,11 +15,8 @@ namespace oslo {
 inline void check_cuda(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next launch does not report it again
-  std::string message = std::string("oslo_ext: CUDA error: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    message += "; reinstall with this GPU visible, or name it in TORCH_CUDA_ARCH_LIST";
-  }
-  throw std::runtime_error(message);
+  throw std::runtime_error(cudaGetErrorName(status) + std::string(": ") +
+                           cudaGetErrorString(status));
 }
 
 inline int device_attribute(cudaDeviceAttr attribute, int device) {
@@ -32,7 +29,7 @@ inline int multiprocessors(const Context& context) {
   return device_attribute(cudaDevAttrMultiProcessorCount, context.cuda_device);
 }
 
-// The block's shared memory: always dynamic, so that the emulator knows its bounds.
+// The block's shared memory, of the size given to `launch`.
 __device__ __forceinline__ char* shared_memory() {
   extern __shared__ __align__(1024) char bytes[];
   return bytes;

@@ -9,12 +9,13 @@ import argparse
 import gc
 import os
 import signal
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
 from .. import __version__
-from .console import describe, report_error
+from .console import describe, report_error, warn
 
 _COMMANDS = {
     "denoise": "denoise 360° photos and HEALPix sky maps",
@@ -99,6 +100,7 @@ def program() -> int:
     """`main` in a process of its own. torch's import leaves so many objects that the collector's
     walks through them, on the way in and out, would take most of a second."""
     gc.set_threshold(200_000)
+    warnings.showwarning = lambda message, *_, **__: warn(str(message))
     try:
         return main()
     finally:

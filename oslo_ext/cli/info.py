@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import warnings
 from collections.abc import Iterator
 
 from .. import __version__
@@ -27,7 +28,7 @@ def _facts() -> Iterator[tuple[str, str]]:
 
     import torch
 
-    from ..jobs.devices import pick_device
+    from ..jobs.devices import gpu_fault, pick_device
     from ..ops import native
 
     yield "oslo_ext", f"{__version__} ({native.module.__file__})"
@@ -39,18 +40,23 @@ def _facts() -> Iterator[tuple[str, str]]:
     )
     yield from _convolutions("cpu", ("float32",))
 
-    built = "cuda" in native.module.backends
-    missing = "not built: install again with nvcc on PATH to use a GPU"
-    yield "CUDA kernels", f"built for {native.module.cuda_architectures}" if built else missing
+    built = native.module.cuda_architectures
+    yield "CUDA kernels", f"built for {built}" if built else "not built"
+    for note in native.module.build_notes.splitlines():
+        yield "  note from the build", note
     if not torch.cuda.is_available():
         yield "GPU", "none visible" if torch.version.cuda else "none: this torch is a CPU build"
-    for index in range(torch.cuda.device_count()):
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         memory = f"{gpu.total_memory / 2**30:.0f} GiB"
         yield f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {memory}"
-        if built:
+        if fault := gpu_fault(index):
+            yield "  not usable", fault
+        else:
             yield from _convolutions(f"cuda:{index}", ("bfloat16", "float16", "float32"))
-    yield "default device", str(pick_device(None))
+    with warnings.catch_warnings(action="ignore"):  # the lines above say the same
+        device = pick_device(None)
+    yield "default device", str(device)
     yield "OpenEXR files", "yes" if find_spec("OpenEXR") else "no: run `pip install OpenEXR`"
 
 

@@ -75,7 +75,7 @@ def channels_innermost(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def has_copy_kernels(x: Tensor) -> bool:
     """Whether csrc/cpu/rearrange.cpp can move `x`. Elsewhere torch's own copies do."""
-    return x.is_cpu and native.cpu_backend != "cuda" and x.dtype in FLOATING and x.numel() > 0
+    return x.dtype in FLOATING and x.numel() > 0 and native.backend(x.device) != "cuda"
 
 
 def pixel_major(x: Tensor) -> Tensor:

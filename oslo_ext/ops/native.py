@@ -14,6 +14,21 @@ from typing import Any
 import torch
 
 from ..torch_internals import current_stream
+from .gpu_advice import REINSTALL, advice
+from .sources import source_digest
+
+
+def require_current(loaded: ModuleType, checkout: Path) -> None:
+    """Refuses a binary that was built from other sources than a checkout's. A wheel has none."""
+    if not (checkout / "csrc/common/backend.h").exists():
+        return
+    digest = source_digest(checkout / "csrc", "cuda" in loaded.backends)
+    if getattr(loaded, "source_digest", None) != digest:
+        in_place = Path(str(loaded.__file__)).parent == checkout / "oslo_ext"
+        command = "python setup.py build_ext --inplace" if in_place else "pip install ."
+        raise ImportError(
+            f"{loaded.__file__} was built from other sources: run `{command}` in {checkout}"
+        )
 
 
 def _load() -> ModuleType:
@@ -26,6 +41,7 @@ def _load() -> ModuleType:
         )
     loaded = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(loaded)
+    require_current(loaded, folders[0].parent)
     return loaded
 
 
@@ -65,9 +81,17 @@ def _is_gpu(device: torch.device) -> bool:
         raise RuntimeError(f"oslo_ext has CPU and CUDA kernels: move the tensor off {device}")
     if "cuda" not in module.backends:
         raise RuntimeError(
-            "oslo_ext was built without CUDA. Install the CUDA toolkit, so that nvcc is on PATH, "
-            "and run `OSLO_EXT_CUDA=1 pip install --force-reinstall --no-deps .` in the checkout"
+            "oslo_ext was built without CUDA. Install the CUDA toolkit, 12.0 or later, so that "
+            f"nvcc is on PATH, and run `OSLO_EXT_CUDA=1 {REINSTALL}` in the checkout"
         )
+    index = torch.cuda.current_device() if device.index is None else device.index
+    try:
+        module.cuda_conv_kernels(index)  # which loads a kernel
+    except RuntimeError as error:
+        remedy = advice(
+            str(error), torch.cuda.get_device_capability(index), *module.cuda_versions()
+        )
+        raise RuntimeError(f"oslo_ext cannot use cuda:{index} ({error}). {remedy}") from None
     return True
 
 

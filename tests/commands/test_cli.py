@@ -47,7 +47,7 @@ def test_help_needs_no_torch():
 
 def test_version_and_info(run):
     assert run("--version").out == f"oslo-ext {oslo_ext.__version__}\n"
-    assert re.search(r"CPU kernels +(avx512|avx2|portable)", run("info").out)
+    assert re.search(r"CPU kernels +(avx512|avx2|neon|portable)", run("info").out)
 
 
 @pytest.mark.parametrize(

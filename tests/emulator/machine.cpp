@@ -253,5 +253,7 @@ void wait_at_mbarrier(uint32_t address, int parity) {
 }  // namespace emulator
 
 // In place of csrc/cuda/device.cu.
+const oslo::BuildFacts oslo::kBuild{"", "host", ""};
+oslo::CudaVersions oslo::cuda_versions() { return {}; }
 void oslo::on_cuda_device(int, const std::function<void()>& work) { work(); }
 std::vector<std::string> oslo::cuda_conv_kernels(int) { return {"general", "mma", "hopper"}; }

@@ -1,6 +1,6 @@
 // The matrix product under every convolution kernel. A register tile is kTileRows rows by one or
-// two vectors: 8 x 32 floats with AVX-512, 6 x 16 with AVX2, 6 x 8 otherwise. Elements of the left
-// matrix are broadcast. The right matrix is a slab: rows of kSlab<A> adjacent columns.
+// two vectors: 8 x 32 floats with AVX-512, 6 x 16 with AVX2, 8 x 8 with NEON, else 6 x 8. Elements
+// of the left matrix are broadcast. The right matrix is a slab: rows of kSlab<A> adjacent columns.
 #pragma once
 
 #include "cpu/conv/pairs.h"
@@ -8,7 +8,7 @@
 namespace oslo {
 inline namespace OSLO_ISA {
 
-constexpr int kTileRows = kIsa == Backend::avx512 ? 8 : 6;
+constexpr int kTileRows = kVectorRegisters == 32 ? 8 : 6;
 
 template <class A>
 constexpr int kSlab = 2 * kLanes<A>;

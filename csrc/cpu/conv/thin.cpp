@@ -9,7 +9,7 @@ namespace oslo {
 inline namespace OSLO_ISA {
 namespace {
 
-constexpr int kVectors = 4, kMostOuts = kIsa == Backend::avx512 ? 4 : 3;
+constexpr int kVectors = 4, kMostOuts = kVectorRegisters == 32 ? 4 : 3;
 constexpr int kTilesInImage = kTilePixels / kChunk / kVectors;
 
 template <class Shape, class T>
