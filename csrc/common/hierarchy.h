@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "common/pooling.h"
 #include "common/tensor.h"
 
 namespace oslo {

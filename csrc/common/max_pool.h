@@ -1,11 +1,12 @@
 // Max pooling over the windows of a depthwise pass, whose plan has no means. Absent sources are
-// left out. As in torch's max_pool2d, the first of equals wins, and a NaN beats all.
+// left out.
 //
 // `winners` holds, for each result, the row that it came from, or -1. The adjoint follows the
 // depthwise adjoint's tables: a row sums those of its sources at which it was the winner.
 #pragma once
 
 #include "common/depthwise.h"
+#include "common/pooling.h"
 
 namespace oslo {
 

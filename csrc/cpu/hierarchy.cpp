@@ -26,8 +26,7 @@ OSLO_INLINE void shuffle_lanes(const Families& families) {
 
 template <class T, bool kUp, class Families>
 OSLO_INLINE void sum_lanes(const Families& families, bool mean) {
-  static constexpr Accumulator<T> kShares[] = {1, 1, 0.5, 1 / 3.0, 0.25};
-  const Accumulator<T> share = kShares[mean ? families.present : 1];
+  const auto share = child_weight<Accumulator<T>>(mean, families.present);
   Vector<T> value = {}, children[4];
   if (kUp) value = load(families.coarse(1), families.count) * share;
   if (!kUp) families.read_fine(false, children);
@@ -36,7 +35,6 @@ OSLO_INLINE void sum_lanes(const Families& families, bool mean) {
   kUp ? families.write_fine(children) : store(families.coarse(1), value, families.count);
 }
 
-// As in torch's max_pool2d: the first of equals wins, and a NaN beats all.
 template <class T, bool kUp, class Families>
 OSLO_INLINE void max_lanes(const Families& families, bool guided) {
   using A = Accumulator<T>;
@@ -46,9 +44,8 @@ OSLO_INLINE void max_lanes(const Families& families, bool guided) {
     Vector<T> largest = guides[0], taken = choices[0];
     OSLO_UNROLLED
     for (int j = 1; j < 4; ++j) {
-      const Vector<T> guide = guides[j];
-      taken = guide != guide ? choices[j] : guide > largest ? choices[j] : taken;
-      largest = guide != guide ? guide : guide > largest ? guide : largest;
+      const auto wins = beats(guides[j], largest);
+      taken = wins ? choices[j] : taken, largest = wins ? guides[j] : largest;
     }
     return choices == guides ? largest : taken;
   };
@@ -73,7 +70,7 @@ OSLO_INLINE void exchange(const Families& families, bool mean, bool guided) {
   if constexpr (kMode == Exchange::max) max_lanes<T, kUp>(families, guided);
 }
 
-// The rows of a parent with absent children. For `max` these come last, where they lose a tie.
+// The children's rows, where some are absent. For `max` the absent come last, and so lose a tie.
 inline std::array<int32_t, 4> partial_family(const int32_t* children, Exchange mode) {
   std::array<int32_t, 4> rows{-1, -1, -1, -1};
   for (int j = 0, next = 0; j < 4; ++j) {
@@ -127,8 +124,8 @@ inline int adjacent_families(const HierarchyArgs& args, int lanes) {
   return std::min(lanes / args.fine.channels, args.line == 1 ? lanes : args.line);
 }
 
-// Takes parents within one line, or any in NESTED order. Returns the first of the few that are
-// left.
+// Takes the parents from `first` to `end`, `step` at a time. They must lie in one line, unless the
+// order is NESTED. Returns the first parent that is left over.
 template <class T, Exchange kMode, bool kUp, bool kNested>
 __attribute__((noinline)) int exchange_adjacent(
     const HierarchyArgs& args, int sample, int first, int end, int step,

@@ -22,17 +22,17 @@ struct Window {
 
 template <class T, bool kWithWinners>
 OSLO_INLINE void pool(const MaxPoolArgs& args, int sample, int row, Window window) {
-  for_each_vector<T>(args.x.channels, [&](int lane, int count) OSLO_INLINE_LAMBDA {
+  for_each_vector<T>(args.x.channels, [&](int channel, int count) OSLO_INLINE_LAMBDA {
     Vector<T> largest = splat<Accumulator<T>>(-__builtin_inff());
     Numbers<T> winners = Numbers<T>{} + (window.count ? window.rows[0] : -1);
     for (int n = 0; n < window.count; ++n) {
-      const Vector<T> value = load(args.x.row<T>(sample, window.rows[n]) + lane, count);
-      const Numbers<T> wins = (value > largest) | (value != value);
+      const Vector<T> value = load(args.x.row<T>(sample, window.rows[n]) + channel, count);
+      const Numbers<T> wins = beats(value, largest);
       largest = wins ? value : largest, winners = wins ? window.rows[n] : winners;
     }
-    store(args.out.row<T>(sample, row) + lane, largest, count);
+    store(args.out.row<T>(sample, row) + channel, largest, count);
     if (kWithWinners) {
-      store_bytes(args.winners.row<int32_t>(sample, row) + lane,
+      store_bytes(args.winners.row<int32_t>(sample, row) + channel,
                   __builtin_convertvector(winners, StoredNumbers<T>), count * sizeof(int32_t));
     }
   });
@@ -41,15 +41,15 @@ OSLO_INLINE void pool(const MaxPoolArgs& args, int sample, int row, Window windo
 template <class T, bool kAdds>
 OSLO_INLINE void collect(const MaxPoolArgs& args, int sample, int row, Window window) {
   T* const out = args.out.row<T>(sample, row);
-  for_each_vector<T>(args.x.channels, [&](int lane, int count) OSLO_INLINE_LAMBDA {
-    Vector<T> sum = kAdds ? load(out + lane, count) : Vector<T>{};
+  for_each_vector<T>(args.x.channels, [&](int channel, int count) OSLO_INLINE_LAMBDA {
+    Vector<T> sum = kAdds ? load(out + channel, count) : Vector<T>{};
     for (int n = 0; n < window.count; ++n) {
       const auto winners = load_bytes<StoredNumbers<T>>(
-          args.winners.row<int32_t>(sample, window.rows[n]) + lane, count * sizeof(int32_t));
-      const Vector<T> value = load(args.x.row<T>(sample, window.rows[n]) + lane, count);
+          args.winners.row<int32_t>(sample, window.rows[n]) + channel, count * sizeof(int32_t));
+      const Vector<T> value = load(args.x.row<T>(sample, window.rows[n]) + channel, count);
       sum += __builtin_convertvector(winners, Numbers<T>) == row ? value : Vector<T>{};
     }
-    store(out + lane, sum, count);
+    store(out + channel, sum, count);
   });
 }
 

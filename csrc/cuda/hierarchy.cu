@@ -32,10 +32,7 @@ struct Family {
 
   __device__ __forceinline__ void sum(const int32_t (&rows)[4], bool mean) {
     const int present = (rows[0] >= 0) + (rows[1] >= 0) + (rows[2] >= 0) + (rows[3] >= 0);
-    const Wide share = !mean || present < 2 ? 1
-                       : present == 2       ? Wide(0.5)
-                       : present == 3       ? Wide(1 / 3.0)
-                                            : Wide(0.25);
+    const Wide share = child_weight<Wide>(mean, present);
     OSLO_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       Wide total = 0;
@@ -48,8 +45,7 @@ struct Family {
     }
   }
 
-  // As in torch's max_pool2d: the first of equals wins, and a NaN beats all. An absent child was
-  // loaded as the first one present.
+  // An absent child was loaded as a copy of the first one present.
   __device__ __forceinline__ void max(const int32_t (&rows)[4], const Lanes (&judged)[4],
                                       int first_present) {
     OSLO_UNROLL
@@ -59,7 +55,7 @@ struct Family {
       OSLO_UNROLL
       for (int j = 1; j < 4; ++j) {
         const Wide value = widen(judged[j].lane[i]);
-        if (value <= largest || (largest != largest && value == value) || rows[j] < 0) continue;
+        if (!beats(value, largest) || rows[j] < 0) continue;
         largest = value;
         winner = j;
         if (!kUp) taken = widen(below[j].lane[i]);
@@ -165,14 +161,14 @@ void run<Backend::cuda>(const HierarchyArgs& args, const Context& context) {
     constexpr Exchange kMode = decltype(mode)::value;
     constexpr bool kUp = decltype(up)::value, kShuffle = kMode == Exchange::shuffle;
     using Element = decltype(element);
-    using T = std::conditional_t<kShuffle && sizeof(Element) == 2, Half, Element>;  // bits are bits
+    using T = std::conditional_t<kShuffle && sizeof(Element) == 2, Half, Element>;  // only moved
     constexpr int kLanes = 16 / sizeof(T);
     if (!args.coarse.is_aligned<T>(kLanes) || !args.fine.is_aligned<T>(kLanes) ||
         !args.guide.is_aligned<T>(kLanes)) {
       return launch_hierarchy<T, 1, 1, kMode, kUp>(args, context);
     }
-    // Writing a parent 64 bytes to a thread would half-fill each sector, twice. So there it is the
-    // stores that are 16 bytes wide.
+    // Unshuffling makes four elements of the parent from each of a child. A thread that stored 64
+    // bytes would write half a 32-byte sector at a time, so it loads less, and stores 16 bytes.
     constexpr int kRepeat = kShuffle && !kUp ? std::min(kLanes, 4) : 1;
     launch_hierarchy<T, kLanes / kRepeat, kRepeat, kMode, kUp>(args, context);
   });

@@ -57,7 +57,7 @@ struct Pooled {
         OSLO_UNROLL
         for (int i = 0; i < kLanes; ++i) {
           if (kAdjoint && won[n].lane[i] == row) values[i] += found[i];
-          if (!kAdjoint && (is_first | (found[i] > values[i]) | (found[i] != found[i]))) {
+          if (!kAdjoint && (is_first | beats(found[i], values[i]))) {
             values[i] = found[i], winners.lane[i] = rows[n];
           }
         }
@@ -125,9 +125,9 @@ void run<Backend::cuda>(const MaxPoolArgs& args, const Context& context) {
   visit_floating(args.dtype, [&](auto element) {
     using T = decltype(element);
     constexpr int kLanes = 16 / sizeof(T);
-    const bool whole_pieces = args.x.is_aligned<T>(kLanes) && args.out.is_aligned<T>(kLanes) &&
-                              args.winners.is_aligned<int32_t>(kLanes);
-    (whole_pieces ? launch_max_pool<T, kLanes> : launch_max_pool<T, 1>)(args, context);
+    const bool aligned = args.x.is_aligned<T>(kLanes) && args.out.is_aligned<T>(kLanes) &&
+                         args.winners.is_aligned<int32_t>(kLanes);
+    (aligned ? launch_max_pool<T, kLanes> : launch_max_pool<T, 1>)(args, context);
   });
 }
 
