@@ -22,6 +22,7 @@ _NAMES = {
     ".layers.faces": ["FaceConv2d", "fuse_face_padding"],
     ".layers.hierarchy": ["SpherePixelShuffle", "SpherePixelUnshuffle", "SphereUpsample"],
     ".layers.multi_hop": ["SphereMultiHopConv2d"],
+    ".layers.planar": ["to_sphere"],
     ".layers.pooling": ["SphereAvgPool2d", "SphereMaxPool2d", "SphereMaxUnpool2d"],
     ".layers.regrid": ["LatLonToSphere", "SphereToLatLon"],
     ".models.drunet": ["SphereDRUNet"],

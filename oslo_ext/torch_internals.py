@@ -1,5 +1,5 @@
 """Every use of a private name of torch's. Each has a public substitute, slower but right, for a
-release that lacks the name; only torch.func's gradients cannot do without theirs."""
+release that lacks the name; only torch.func's gradients and to_sphere cannot do without theirs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -101,3 +101,21 @@ def constant_while_compiling(function: F) -> F:
     it runs the function while it traces, and puts nothing in the graph."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def function_modes() -> list[Any]:
+    """The torch function modes that are active."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def autograd_scope() -> object:
+    """A value that changes on entering a checkpoint, or the forward of an autograd.Function."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(
+        True
+    ), torch._C._is_fwd_grad_enabled()
+
+
+def aten_arguments(name: str) -> list[list[Any]]:
+    """The arguments of each overload of the ATen operator of this name, if there is one."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    return [schema.arguments for schema in schemas]

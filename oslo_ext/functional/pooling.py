@@ -89,7 +89,13 @@ def sphere_max_pool2d(
 
     With `return_indices` it also returns where each value stood on the last dimension of `x`.
     """
-    stencil, times = pooling_window(kernel_size, stride, dilation)
+    return max_pool_windows(x, grid, *pooling_window(kernel_size, stride, dilation), return_indices)
+
+
+def max_pool_windows(
+    x: Tensor, grid: Grid | None, stencil: Stencil, times: int, return_indices: bool
+) -> Any:
+    """`sphere_max_pool2d` for any stencil."""
     out, indices = batched(x), None
     grids = _grids(out, grid, stencil, times)
     if stencil == _CHILDREN and not return_indices:

@@ -140,8 +140,8 @@ class Grid:
     def _relative(self, kind: str, nside: int) -> "Grid":
         if self._subset is None:
             return Grid(nside, self.order)
-        _find_relative(self._subset.key, kind, nside)
-        return Grid._of(self._subset.relatives[kind])
+        _find_relative(self._subset.key, kind, operator.index(nside))
+        return Grid._of(getattr(self._subset, kind))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self.key == other.key
@@ -174,8 +174,8 @@ def _find_relative(key: str, kind: str, nside: int) -> None:
         return _checked_subset(nside, subset.order, numbers[np.diff(numbers, prepend=-1) > 0])
 
     subset = Subset.named(key)
-    if kind not in subset.relatives:
-        subset.relatives[kind] = untraced(build)  # torch.export would make its tensors fake
+    if getattr(subset, kind) is None:
+        setattr(subset, kind, untraced(build))  # torch.export would make its tensors fake
 
 
 def _checked_subset(nside: int, order: str, pixels: ArrayLike | Tensor) -> Subset:

@@ -19,7 +19,9 @@ class Subset(Shared):
     def __init__(self, key: str, nside: int, order: str, pixels: Tensor) -> None:
         self.key, self.nside, self.order, self.pixels = key, nside, order, pixels
         self.npix = len(pixels)
-        self.relatives: dict[str, Subset] = {}
+        # Found on first use. The compiler would read a dict of the two once, and miss the second.
+        self.coarser: Subset | None = None
+        self.finer: Subset | None = None
 
     @classmethod
     def of(cls, nside: int, order: str, pixels: Tensor) -> "Subset":

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from checks import assert_matches, assert_matches_with_gradients, conv_tolerance
+from checks import assert_matches_with_gradients, assert_same_with_gradients, conv_tolerance
 from torch import nn
 
 from oslo_ext import FaceConv2d, Grid, fuse_face_padding, reference, reorder
@@ -73,14 +73,8 @@ def small_model():
 
 
 def assert_same_model(ours, theirs, *inputs):
-    outs = ours(*inputs), theirs(*inputs)
-    assert_matches(*outs, 1e-4)
-    gradients = (
-        torch.autograd.grad(out, list(model.parameters()), outs[1].detach())
-        for out, model in zip(outs, (ours, theirs), strict=True)
-    )
-    for pair in zip(*gradients, strict=True):
-        assert_matches(*pair, 1e-4)
+    parameters = [list(model.parameters()) for model in (ours, theirs)]
+    assert_same_with_gradients((ours(*inputs), theirs(*inputs)), parameters, 1e-4)
 
 
 def test_fusing_keeps_the_parameters_and_compiles_whole():
