@@ -1,8 +1,9 @@
 """Times whole models on our layers beside their own code, after checking that they agree.
 
 DLWP is physicsnemo's HEALPixRecUNet (pip install nvidia-physicsnemo), for one pass through the
-network. The U-Net has cBottle's shapes, and its rival is pad+conv. A training step is the forward
-pass, a loss and every parameter's gradient. A GPU runs under bfloat16 autocast, a CPU in float32.
+network. The U-Net has cBottle's shapes. ResNet-18 and ConvNeXt-T are timm's, moved by to_sphere.
+The rival of those three is pad+conv. A training step is the forward pass, a loss and every
+parameter's gradient. A GPU runs under bfloat16 autocast, a CPU in float32.
 """
 
 import argparse
@@ -13,14 +14,15 @@ from typing import Any, NamedTuple
 
 import torch
 from conv_speed import added_peak_megabytes, captured, require_close
-from rivals import weather_models
+from rivals import image_models, weather_models
 from timing import race
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from oslo_ext import fuse_face_padding
+from oslo_ext import fuse_face_padding, to_sphere
 
-NSIDE, BATCHES, UNET_BLOCKS = 64, {"dlwp": 8, "unet": 2}, 4
+NSIDE, UNET_BLOCKS = 64, 4
+BATCHES = {"dlwp": 8, "unet": 2, "resnet18": 8, "convnext_tiny": 8}
 MODES = ("inference", "training")
 
 
@@ -31,7 +33,14 @@ class Rivals(NamedTuple):
 
 def build(name: str, device: torch.device, nside: int, batch: int, blocks: int) -> Rivals:
     torch.manual_seed(0)
-    if name == "unet":
+    if name in image_models.OPTIONS:
+        planar = image_models.classifier(name)
+        models = {
+            "ours": to_sphere(planar),
+            "pad+conv": image_models.OnPaddedFaces(planar, nside, batch),
+        }
+        arguments = [torch.randn(batch, 1, 12 * nside**2, 3).permute(0, 3, 1, 2)]
+    elif name == "unet":
         theirs, arguments = weather_models.unet(nside, batch, blocks)
         models = {
             "ours": weather_models.on_sphere_layers(copy.deepcopy(theirs)),
@@ -78,10 +87,13 @@ def gpu_rows(
 ) -> Iterator[dict[str, Any]]:
     """Times every rival, or `only` some, eager; and those in `compiled` under torch.compile too."""
     device, training = torch.device(device), mode == "training"
-    nside, batch = max(NSIDE // shrink, 16), batch or max(BATCHES[name] // shrink, 1)
+    nside = max(NSIDE // shrink, 32 if name in image_models.OPTIONS else 16)
+    batch = batch or max(BATCHES[name] // shrink, 1)
     # physicsnemo marks its padding for a profiler, which would break its compiled graph.
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
     models, arguments = build(name, device, nside, batch, blocks)
+    for model in models.values():
+        model.train(training)
     for rival in compiled:
         models[f"compiled {rival}"] = torch.compile(models[rival], fullgraph=True, dynamic=False)
     works = {
@@ -97,7 +109,7 @@ def gpu_rows(
             tolerance = 0.05 if device.type == "cuda" else 1e-4
             require_close(rival, ours[index].float(), theirs[index].float(), tolerance)
 
-    title = {"dlwp": "DLWP", "unet": f"U-Net, {blocks} blocks a level"}[name]
+    title = {"dlwp": "DLWP", "unet": f"U-Net, {blocks} blocks a level"}.get(name, name)
     case = f"{title}, nside {nside}, batch {batch}, {mode}"
     times = race(works, device, rounds)
     peaks = {rival: added_peak_megabytes(work, device) for rival, work in works.items()}

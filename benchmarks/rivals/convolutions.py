@@ -106,22 +106,29 @@ def _haloed(flat: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
 
 
 class HEALPixPadding(torch.nn.Module):
-    """NVIDIA's padding of `batch` spheres of faces, by name too, as one channels-last gather."""
+    """Pads `batch` spheres of faces in one channels-last gather. In "pad_xy" order it is NVIDIA's
+    padding, by name too. In "xy" order its corners are zero."""
 
-    def __init__(self, nside: int, width: int, batch: int) -> None:
+    def __init__(self, nside: int, width: int, batch: int, order: str = "pad_xy") -> None:
         super().__init__()
         self.nside, self.p = nside, width
-        span = nside - 1 - torch.arange(-width, nside + width)
-        face, grid = torch.arange(12)[:, None, None], Grid(nside, "pad_xy")
-        cells = halo_cells(grid, "fill", face, span[:, None], span)
+        span = torch.arange(-width, nside + width)
+        face, grid = torch.arange(12)[:, None, None], Grid(nside, order)
+        if order == "xy":
+            cells = halo_cells(grid, "zero", face, span, span[:, None])
+        else:
+            cells = halo_cells(grid, "fill", face, nside - 1 - span[:, None], nside - 1 - span)
+        is_empty = (cells.first < 0).flatten().repeat(batch)
         starts = grid.npix * torch.arange(batch)[:, None]
-        first, second = ((starts + rows.flatten()).flatten() for rows in cells[:2])
+        first, second = ((starts + rows.flatten().clamp(min=0)).flatten() for rows in cells[:2])
         outside = (span < 0) | (span >= nside)
-        (halo,) = (outside[:, None] | outside).flatten().repeat(12 * batch).nonzero(as_tuple=True)
+        is_halo = (outside[:, None] | outside).flatten().repeat(12 * batch)
+        (halo,) = (is_halo & ~is_empty).nonzero(as_tuple=True)
         (mixed,) = (first != second).nonzero(as_tuple=True)
         read = torch.cat([halo, mixed])
         tables = {
             "first": first,
+            "empty": is_empty.nonzero()[:, 0],
             "mixed": mixed,
             "pairs": torch.stack([first[mixed], second[mixed]]),
             "halo": read,
@@ -142,11 +149,15 @@ class _Pad(torch.autograd.Function):
     """Its gradient scatters the halo alone, where autograd's would scatter every cell."""
 
     @staticmethod
-    def forward(ctx, x, width, first, mixed, pairs, *for_backward):
+    def forward(ctx, x, width, first, empty, mixed, pairs, *for_backward):
         ctx.width = width
         ctx.save_for_backward(*for_backward)
         rows, side = x.flatten(0, 2), x.shape[1] + 2 * width
-        padded = rows.index_select(0, first).index_copy_(0, mixed, rows[pairs].mean(0))
+        padded = rows.index_select(0, first)
+        if len(empty):
+            padded.index_fill_(0, empty, 0)
+        if len(mixed):
+            padded.index_copy_(0, mixed, rows[pairs].mean(0))
         return padded.view(-1, side, side, x.shape[3])
 
     @staticmethod
@@ -154,7 +165,7 @@ class _Pad(torch.autograd.Function):
         (halo, halo_rows, shares), inner = ctx.saved_tensors, slice(ctx.width, -ctx.width)
         beyond = grad.flatten(0, 2).index_select(0, halo) * shares.to(grad.dtype)
         inside = grad[:, inner, inner].contiguous()
-        return inside.flatten(0, 2).index_add_(0, halo_rows, beyond).view_as(inside), *[None] * 7
+        return inside.flatten(0, 2).index_add_(0, halo_rows, beyond).view_as(inside), *[None] * 8
 
 
 def drunet(way: Gather | Planar, model: SphereDRUNet, x: Tensor) -> Tensor:

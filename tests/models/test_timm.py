@@ -23,7 +23,7 @@ def network(name):
         if isinstance(module, nn.BatchNorm2d):
             module.momentum, module.eps = 1.0, 0.1  # a small eps would amplify rounding
     with torch.no_grad():
-        model(torch.randn(2, 3, 64, 64))
+        model(torch.randn(16, 3, 64, 64))
     return model.eval()
 
 
