@@ -7,7 +7,7 @@
 namespace oslo {
 inline namespace OSLO_ISA {
 
-// Later children mostly follow in memory, but in more streams than the hardware keeps up with.
+// How far ahead to prefetch children: they are read in more streams than the hardware follows.
 template <class T>
 constexpr int kAhead = 4096 / sizeof(T);
 

@@ -7,7 +7,7 @@ from ..geometry.grid import Grid
 from .signals import require_tensor
 
 # Where each of OSLO's taps, the centre and then healpy's neighbours, lies in a flattened 3x3.
-_PLACES = [4, *(3 * (1 + dy) + 1 + dx for dx, dy in NEIGHBOUR_STEPS)]
+_SPOTS = [4, *(3 * (1 + dy) + 1 + dx for dx, dy in NEIGHBOUR_STEPS)]
 
 
 def from_oslo_weight(weight: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def from_oslo_weight(weight: Tensor) -> Tensor:
     require_tensor(weight)
     if weight.dim() != 3 or len(weight) != 9:
         raise ValueError(f"an OSLO weight is (9, in_channels, out_channels): {tuple(weight.shape)}")
-    in_window_order = weight[[_PLACES.index(place) for place in range(9)]]
+    in_window_order = weight[[_SPOTS.index(spot) for spot in range(9)]]
     return in_window_order.permute(2, 1, 0).unflatten(2, (3, 3)).contiguous()
 
 
@@ -24,7 +24,7 @@ def to_oslo_weight(weight: Tensor) -> Tensor:
     require_tensor(weight)
     if weight.shape[2:] != (3, 3):
         raise ValueError(f"expected (out_channels, in_channels, 3, 3), not {tuple(weight.shape)}")
-    return weight.flatten(2).permute(2, 1, 0)[_PLACES].contiguous()
+    return weight.flatten(2).permute(2, 1, 0)[_SPOTS].contiguous()
 
 
 def split_patches(x: Tensor, size: int) -> Tensor:

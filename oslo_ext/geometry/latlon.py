@@ -53,7 +53,7 @@ class Axis:
         return at[before] + (signed - nodes[before]) * (at.diff() / nodes.diff())[before]
 
     def mirrored(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """The cells that mirrors at the outer edges show here, and which of them are reversed."""
+        """Reflects cell numbers at the outer edges. Also returns which were reflected."""
         low, high = (round(2 * end) for end in self.ends)  # in half cells
         length = high - low
         folded = (2 * cells - low) % (2 * length)

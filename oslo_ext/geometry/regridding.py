@@ -15,7 +15,7 @@ from .rings import RingPixels
 
 Taps = tuple[Tensor, Tensor]
 
-# From here to a pole, rings bend so much that the straight way between two pixels leaves them.
+# Within this many rings of a pole, a ring bends too much to pass for straight between two pixels.
 SHORT_RINGS = 32
 
 
@@ -60,7 +60,7 @@ def interpolation(
     dtype: torch.dtype,
     mirror: bool = False,
 ) -> Taps:
-    """The cells that pixels read. Those outside the grid read none, or with `mirror` its image."""
+    """The cells that pixels read. Pixels outside read none, or with `mirror` reflected ones."""
     ring, of_pixel = pixels.ring.unique_consecutive(return_inverse=True)
     lat = latlon.rows.sign * rings.latitude(nside, ring)
     lon = latlon.signed_longitude(rings.longitude(nside, pixels))

@@ -41,7 +41,7 @@ def download(tensor: Tensor) -> np.ndarray:
         return tensor.numpy()
     pinned = torch.empty_like(tensor, device="cpu", pin_memory=True)
     pinned.copy_(tensor, non_blocking=True)
-    # Its pages are first touched while the GPU still works.
+    # Zeroing faults its pages in now, while the GPU is still working.
     result = torch.zeros_like(tensor, device="cpu")
     torch.cuda.current_stream(tensor.device).synchronize()
     return result.copy_(pinned).numpy()

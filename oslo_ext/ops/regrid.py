@@ -54,12 +54,18 @@ def _tables(x: Tensor, points: Tensor | None, where: str, method: str) -> Iterab
     if points.dim() == 3:
         rotations = points.to(x.device, dtype, non_blocking=True).contiguous()
         points = directions(grid, x.device, dtype)
-    places = points.contiguous()
+    coordinates = points.contiguous()
 
     def band_of(band: range) -> Tensor:
-        return places if len(band) == places.shape[1] else places[:, band.start : band.stop]
+        return (
+            coordinates
+            if len(band) == coordinates.shape[1]
+            else coordinates[:, band.start : band.stop]
+        )
 
-    return point_tables(grid, method, band_of, range(places.shape[1]), rotations, x.device, dtype)
+    return point_tables(
+        grid, method, band_of, range(coordinates.shape[1]), rotations, x.device, dtype
+    )
 
 
 def _outputs(

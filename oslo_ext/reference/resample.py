@@ -49,11 +49,11 @@ def healpix_to_equirectangular(x: Tensor, height: int, width: int) -> Tensor:
         ring = from_pole if z > 0 else 4 * nside - from_pole
         quadrant, within = divmod(4 * (column + 0.5) / width + 2, 1)
         east = (2 * within - 1) * min(from_pole, nside)
-        place = (2 * nside - 1 - ring + np.array([east, -east])) / 2
-        xs, ys = np.floor(place).astype(int)[:, None] + steps
+        position = (2 * nside - 1 - ring + np.array([east, -east])) / 2
+        xs, ys = np.floor(position).astype(int)[:, None] + steps
         rings = 2 * nside - 1 - xs - ys[:, None]
         if rings.min() >= 1 and rings.max() < 4 * nside:
             angles = np.pi * ((quadrant + 0.5) / 2 + (xs - ys[:, None]) / lengths[rings - 1])
             window = values[:, healpy.ang2pix(nside, colatitudes[rings - 1], angles)]
-            out[:, row, column] = window @ _lanczos(xs - place[0]) @ _lanczos(ys - place[1])
+            out[:, row, column] = window @ _lanczos(xs - position[0]) @ _lanczos(ys - position[1])
     return torch.from_numpy(out)

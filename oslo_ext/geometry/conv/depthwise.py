@@ -36,8 +36,8 @@ class Seams(NamedTuple):
 def depthwise_pass(
     stencil: Stencil, source: Grid, target: Grid, adjoint: bool, device: torch.device
 ) -> DepthwisePass:
-    """From `source` to `target`, or back. The adjoint spreads its input out, with empty cells in
-    between, so it always has stride 1."""
+    """From `source` to `target`, or back. For stride 2 the adjoint puts empty cells between its
+    input's pixels, so that it always has stride 1."""
     read, written = (target, source) if adjoint else (source, target)
     span = stencil.dilation * (stencil.size - 1)
     if adjoint:
@@ -139,7 +139,7 @@ def short_windows(
 
 
 def adjoint_seams(stencil: Stencil, source: Grid, target: Grid, device: torch.device) -> Seams:
-    """What the adjoint's pass leaves out: each read of a cell that is seen one way only."""
+    """The terms that the adjoint's pass lacks: the reads of cells that are `one_way`."""
     n, halo = source.nside, stencil.halo
     whole = torch.arange(-halo, n + halo, device=device)
     inner, outer = whole[halo : halo + n], whole[(whole < 0) | (whole >= n)]
@@ -160,7 +160,7 @@ def adjoint_seams(stencil: Stencil, source: Grid, target: Grid, device: torch.de
     written = target.rows(face[cell], *(part[cell, tap] // stencil.stride for part in (x, y)))
     cell, tap, written = (part[written >= 0] for part in (cell, tap, written.long()))
 
-    # Rows with like numbers of terms go together, since a GPU's warp waits for its longest.
+    # Rows with similar numbers of terms go together, since a GPU's warp waits for its longest.
     rows, slot, counts = read[cell].unique(return_inverse=True, return_counts=True)
     counts, order = counts.sort(descending=True, stable=True)
     terms = torch.stack([written, tap | halves[cell] << 16], 1)

@@ -17,10 +17,10 @@ from .terms import Terms
 from .tiles import LINE, PIXEL, TILE, TILE_HEIGHT, TILE_WIDTH, Block
 
 MAX_PLANE_PAIRS, MAX_TAPS = 32, 127
-# Bounds the int64 temporaries. So many blocks of any kind take a whole number of tiles.
+# Bounds the int64 temporaries. This many blocks of any shape fill a whole number of tiles.
 _BLOCKS_AT_ONCE = {"cpu": 512, "cuda": 65536}
 _PLANE_COST = 4.5  # gathering a source plane takes an H100 about as long as this many taps
-_LEAST_GAIN = 1.15  # that another block must be able to bring for it to be tried
+_LEAST_GAIN = 1.15  # another shape of block is tried only if it could be this much faster
 _CPU_PATCH = 4  # the CPU's kernels skip the empty squares of this size in a tile
 
 
@@ -304,7 +304,7 @@ def _seam_passes(
         some = planes[start : start + MAX_PLANE_PAIRS]
         part = table[[0, *range(1 + start, 1 + start + len(some))]]
         part = part[:, (part[1:] >= 0).any(0)]
-        part = part[:, np.lexsort(part[1:] >= 0)]  # like pixels together: kernels skip empty runs
+        part = part[:, np.lexsort(part[1:] >= 0)]  # by planes used: kernels skip empty runs
         taps = np.full((1, len(some), 3, 3), -1)
         taps[0, :, 1, 1] = some % count
         listed = torch.from_numpy(part).to(device)

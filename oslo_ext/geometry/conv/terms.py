@@ -31,7 +31,7 @@ class Terms(NamedTuple):
 
     @classmethod
     def of(cls, stencil: Stencil, band: slice) -> "Terms":
-        """Those of the weight's rows `band`, whose taps are numbered from zero."""
+        """The terms of the weight's rows `band`, whose taps are numbered from zero."""
         children = 4 if stencil.shuffled else 1
         every = [(child, dx, dy) for child in range(children) for dx, dy in stencil.offsets]
         width = stencil.window[1]
@@ -49,7 +49,7 @@ class Terms(NamedTuple):
         return all(0 <= d < self.source_scale for term in self.terms for d in (term.dx, term.dy))
 
     def reversed(self) -> "Terms":
-        """The adjoint, but for what is read from cells that are `one_way`."""
+        """The adjoint's terms, except the reads of cells that are `one_way`."""
         fine, other = self.source_scale, self.target_scale
         terms = [
             Term(

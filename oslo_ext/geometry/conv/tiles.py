@@ -46,7 +46,7 @@ class Block(NamedTuple):
         return codes // n**2, codes % n, codes // n % n
 
     def tiles_for(self, count: int) -> int:
-        """How many tiles so many blocks take."""
+        """The number of tiles that this many blocks need."""
         if self.height in (1, TILE_HEIGHT):
             return -(-count * self.width * self.height // (TILE_WIDTH * TILE_HEIGHT))
         return -(-(count * (self.height + 2) - 2) // TILE_HEIGHT)

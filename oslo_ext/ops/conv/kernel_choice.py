@@ -66,7 +66,7 @@ def choose_conv_kernel(
 
 
 def kernel_for(x: torch.Tensor, work: Work) -> str:
-    """The name alone. On the CPU there is seldom anything to choose, and small calls notice."""
+    """The name without the reason, which would slow small calls on the CPU."""
     if _selected is None and x.is_cpu and native.cpu_backend != "cuda":
         return "auto"
     return choose_conv_kernel(x.device, x.dtype, work).kernel
