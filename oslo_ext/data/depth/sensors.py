@@ -1,7 +1,7 @@
 """What depth sensors do to a clean patch, in units of the noise that `denoise_depth` would measure.
 
-These are models of each sensor's errors, not of its optics, and their ranges are broad choices, not
-measurements. Each gives (measured, truth). A sensor that blurs edges has them blurred in its truth
+These are models of each sensor's errors, not of its optics, and no script fits their ranges to a
+real one. Each gives (measured, truth). A sensor that blurs edges has them blurred in its truth
 too, or the networks would invent sharp ones.
 """
 

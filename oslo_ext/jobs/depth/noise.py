@@ -23,7 +23,7 @@ _TILES, _SIDE = 768, 11
 _SPAN = 3  # points from one corner of a sum to the next, since a sensor's noise is correlated
 _ENOUGH = 8  # the fewest sums that give a tile a roughness, and the fewest tiles for a map's
 
-# These thresholds are judgements, not fits. `python benchmarks depth/quality` shows their effect.
+# No script fits these thresholds. `python benchmarks depth/quality` shows their effect.
 _QUIET = 0.25  # the share of tiles that is trusted to have no edges or relief
 _EVEN = 1.6  # white noise makes a tile at most this many times as rough as those
 _UNEVEN = 2.1  # the same for a sensor's noise

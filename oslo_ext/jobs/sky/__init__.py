@@ -1,6 +1,6 @@
 """Denoises a HEALPix map.
 
-The thresholds in this folder are judgements, not fits, unless a comment derives them.
+No script fits the thresholds in this folder, and only some have a derivation beside them.
 `python benchmarks sky/quality` shows their effect on simulated skies.
 """
 
