@@ -102,7 +102,7 @@ def gpu_rows(
         if not only or rival.removeprefix("compiled ") in ("ours", *only)
     }
     ours = works["ours"]()
-    for rival, work in works.items():
+    for rival, work in list(works.items())[1:]:
         torch.cuda.empty_cache()  # other processes may want it while this one compiles
         theirs = work()
         for index in {0, len(ours) - 1}:  # the output, and the last bias's gradient
@@ -111,7 +111,7 @@ def gpu_rows(
 
     title = {"dlwp": "DLWP", "unet": f"U-Net, {blocks} blocks a level"}.get(name, name)
     case = f"{title}, nside {nside}, batch {batch}, {mode}"
-    times = race(works, device, rounds)
+    times = race(works, device, rounds, burst_ms=20 if device.type == "cuda" else 0)
     peaks = {rival: added_peak_megabytes(work, device) for rival, work in works.items()}
     yield {"case": case, "ms": times, "MB": peaks}
     if device.type == "cuda" and name == "unet":  # whose small layers leave a GPU waiting

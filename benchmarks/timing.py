@@ -54,12 +54,12 @@ def race(
     """Each rival's median time for a call, in ms, after a warm-up.
 
     Rivals take turns, so that they meet the same clock speed and neighbours. A turn is as many
-    calls as fill about `burst_ms`, or one.
+    calls as fill about `burst_ms`, or one. Zero is for slow work that has already run: no warm-up.
     """
     wait_for_turn()
     device = torch.device(device)
-    calls = {}
-    for name, work in rivals.items():
+    calls = dict.fromkeys(rivals, 1)
+    for name, work in rivals.items() if burst_ms else ():
         work()
         calls[name] = max(1, int(burst_ms / _milliseconds(work, 1, device)))
     times: dict[str, list[float]] = {name: [] for name in rivals}

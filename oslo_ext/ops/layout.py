@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import native
 from .recycling import pool, recycled
-from .registry import FLOATING
+from .registry import FLOATING, is_plain_call
 
 
 def empty_signal(like: Tensor, channels: int, npix: int) -> Tensor:
@@ -54,8 +54,10 @@ def as_signal(x: Tensor, npix: int) -> Tensor:
 
 def kernel_rows(x: Tensor, npix: int) -> Tensor:
     """`as_signal` for use below autograd, where a quicker kind of view will do."""
-    if x.dim() == 3 or not x.is_contiguous(memory_format=torch.channels_last):
-        return as_signal(x, npix)
+    if x.dim() == 3:
+        return x
+    if not x.is_contiguous(memory_format=torch.channels_last):
+        return as_signal(_pixel_major_form(x), npix)
     channels = x.shape[1]
     size = channels * npix
     return x.as_strided((x.numel() // size, channels, npix), (size, 1, channels))
@@ -87,6 +89,17 @@ def pixel_major(x: Tensor) -> Tensor:
         return out.copy_(x)
     native.launch("transpose", x, out)
     return out
+
+
+def _pixel_major_form(x: Tensor) -> Tensor:
+    return pixel_major(x.flatten(2)).unflatten(2, x.shape[2:])
+
+
+def converted_once(grad: Tensor) -> Tensor:
+    """A gradient that several kernels will read, pixel-major, so that each need not convert it."""
+    if grad.is_cpu and is_plain_call([grad]):
+        return grad if grad.stride(1) == 1 else _pixel_major_form(grad)
+    return channels_innermost(grad, grad.dtype)
 
 
 def aligned_rows(x: Tensor) -> Tensor:

@@ -90,6 +90,7 @@ def _is_window(name: str) -> bool:
     return _WINDOWS.search(name) is not None
 
 
+@cache
 def needs_checking(name: str) -> bool:
     return name in _OWN_CHECKS or _is_window(name) or _dimension_argument(name) is not None
 

@@ -16,7 +16,7 @@ from ...geometry.conv.passes import bands, conv_passes
 from ...geometry.conv.stencils import Stencil
 from ...geometry.grid import Grid, npix_of
 from .. import native, tables
-from ..layout import aligned_rows, channels_innermost, empty_like_form, kernel_rows, pixel_major
+from ..layout import aligned_rows, converted_once, empty_like_form, kernel_rows, pixel_major
 from ..registry import Op, Tensors, factor_pairs, run
 from .kernel_choice import Work, kernel_for, uses_tensor_cores
 
@@ -194,7 +194,7 @@ class Conv(Op, name="conv", kernel=_conv_kernel, output=_conv_output):
         (x, weight, rectified), (*keys, adjoint, _, groups) = ctx.saved_tensors, ctx.settings
         wants_x, wants_weight, wants_bias, wants_residual = ctx.needs_input_grad[:4]
         grad_x = grad_weight = grad_bias = None
-        grad = channels_innermost(_where_positive(grad, rectified), grad.dtype)
+        grad = converted_once(_where_positive(grad, rectified))
         if wants_x:
             grad_x = run(cls, grad, weight, None, None, *keys, not adjoint, False, groups)
         if wants_weight:

@@ -13,7 +13,7 @@ from ...geometry.conv.depthwise import adjoint_seams, depthwise_pass
 from ...geometry.conv.stencils import Stencil
 from ...geometry.grid import Grid, npix_of
 from .. import native, tables
-from ..layout import empty_signal, pixel_major
+from ..layout import converted_once, empty_signal, pixel_major
 from ..registry import Op, Tensors, factor_pairs, run
 
 
@@ -87,6 +87,7 @@ class Depthwise(Op, name="depthwise", kernel=_kernel, output=_output):
     def backward(cls, ctx: Any, grad: Tensor) -> Tensors:
         (x, weight), (*keys, adjoint) = ctx.saved_tensors, ctx.settings
         grad_x = grad_weight = grad_bias = None
+        grad = converted_once(grad)
         if ctx.needs_input_grad[0]:
             grad_x = run(cls, grad, weight, None, *keys, not adjoint)
         if ctx.needs_input_grad[1]:
