@@ -76,7 +76,8 @@ void require_device(const std::tuple<Items...>& items, int cuda_device) {
   std::apply([&](const auto&... item) { (require_device(item, cuda_device), ...); }, items);
 }
 
-void require_device(const std::optional<SeamTables>& tables, int cuda_device) {
+template <class... Items>
+void require_device(const std::optional<std::tuple<Items...>>& tables, int cuda_device) {
   if (tables) require_device(*tables, cuda_device);
 }
 
@@ -122,6 +123,7 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<const std::vector<PassTables>&, int64_t, int64_t>());
 
   define_op(module, "bilateral", &bilateral_args);
+  define_op(module, "bilateral_spans", &spans_args);
   define_op(module, "conv", &conv_args);
   define_op(module, "conv_weight_grad", &weight_grad_args);
   define_op(module, "depthwise", &depthwise_args);

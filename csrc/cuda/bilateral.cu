@@ -20,12 +20,23 @@ struct CudaLanes {
   static constexpr int kSumsPitch = kWidth;
 
   static __device__ __forceinline__ T load(const T* from) { return *from; }
-  static __device__ __forceinline__ bool any(bool condition) { return condition; }
+  static __device__ __forceinline__ bool any(bool condition, bool) { return condition; }
   static __device__ __forceinline__ void scatter(T* to, int64_t, int, T value) { *to = value; }
 
   template <class Element>
   static __device__ __forceinline__ T gather(const Element* from, int64_t, int) {
     return __ldg(from);
+  }
+
+  template <class Element>
+  static __device__ __forceinline__ T gather(const Element* from, int64_t stride, int,
+                                             const int32_t* indices) {
+    return __ldg(from + max(__ldg(indices), 0) * stride);
+  }
+
+  static __device__ __forceinline__ void scatter(T* to, int64_t stride, int, T value,
+                                                 const int32_t* indices) {
+    if (const int32_t index = __ldg(indices); index >= 0) to[index * stride] = value;
   }
 
   template <class Function>
@@ -80,7 +91,7 @@ void run<Backend::cuda>(const BilateralArgs& args, const Context& context) {
   const int64_t fixed_size = args.x.channels == 1
                                  ? block_size(CudaTile<float, 1, false>{args, kTileRows})
                                  : block_size(CudaTile<float, 3, false>{args, kTileRows});
-  const bool fits = fixed_size * int64_t{sizeof(float)} <= kSharedBytes;
+  const bool fits = !args.sphere.count && fixed_size * int64_t{sizeof(float)} <= kSharedBytes;
   visit_bilateral(args, fits, [&](auto element, auto channels, auto backward) {
     using T = decltype(element);
     constexpr int kChannels = decltype(channels)::value;

@@ -12,13 +12,15 @@ from .grid import Grid
 # Steps along a face's x or y that one mean pixel size can span, in any direction: at most 1.52,
 # across the polar seams, where the pixels are most sheared.
 _STEPS_PER_PIXEL_SIZE = 1.55
+_LARGEST_SIDE = 240  # of a tile without its halo: what the CPU kernel stages at once
 
 
 class DiscTiles(NamedTuple):
-    rows: Tensor  # (tiles, height, width): the grid's row in each cell, or 0
-    present: Tensor  # (tiles, 1, height, width): whether the cell has a pixel
-    places: Tensor  # (tiles, 3, height, width): from the tile's middle, in mean pixel sizes
-    cells: Tensor  # (npix,): where each pixel's whole disc is, in the flattened `rows`
+    """csrc/common/bilateral.h's SphereTiles."""
+
+    sources: Tensor  # (tiles, 1, height, width): the grid's row in each cell, or -1
+    targets: Tensor  # the same without the halo, and with each pixel only once
+    positions: Tensor  # (tiles, 3, height, width): from the tile's middle, in mean pixel sizes
 
 
 def pixel_angle(nside: int) -> float:
@@ -37,14 +39,13 @@ def disc_tiles(grid: Grid, reach: int, dtype: torch.dtype) -> DiscTiles:
     if reach > nside:  # a halo cannot go past the next face, so lay out all twelve as one tile
         x, y = torch.arange(4 * nside), torch.arange(3 * nside)[None, :, None]
         places = torch.broadcast_tensors(y // nside * 4 + x // nside, x % nside, y % nside)
-        inner = torch.ones(places[0].shape, dtype=torch.bool)
+        inner, reach = torch.ones(places[0].shape, dtype=torch.bool), 0
     else:
         places, inner = _haloed_tiles(grid, reach)
     face, x, y = places[0].clamp(min=0), places[1], places[2]
     rows = grid.rows(face, x, y).long().where(places[0] >= 0, -1)
-    present = rows >= 0
-    (own,) = (inner & present).flatten().nonzero(as_tuple=True)
-    cells = torch.empty_like(own).index_copy_(0, rows.flatten()[own], own)
+    height, width = rows.shape[1:]
+    targets = rows.where(inner, -1)[:, None, reach : height - reach, reach : width - reach]
 
     import healpy  # slow to import, and planar filters do without it
 
@@ -54,13 +55,13 @@ def disc_tiles(grid: Grid, reach: int, dtype: torch.dtype) -> DiscTiles:
         exact = torch.stack([*map(torch.from_numpy, healpy.pix2vec(nside, ring))], 1)
         middle = exact[..., rows.shape[1] // 2, rows.shape[2] // 2, None, None]
         vectors[some] = ((exact - middle) / pixel_angle(nside)).to(dtype)
-    return DiscTiles(rows.clamp(min=0).int(), present[:, None], vectors, cells)
+    return DiscTiles(rows[:, None].int().contiguous(), targets.int().contiguous(), vectors)
 
 
 def _haloed_tiles(grid: Grid, reach: int) -> tuple[Places, Tensor]:
     """The place of each cell of the tiles that hold a pixel, and whether it is inside the halo."""
     nside = grid.nside
-    across = -(-nside // max(256 - 2 * reach, 4 * reach) if grid.is_whole else -nside // 64)
+    across = -(-nside // max(_LARGEST_SIDE, 4 * reach) if grid.is_whole else -nside // 64)
     size = -(-nside // across)
     if grid.is_whole:
         tiles = torch.arange(12 * across**2)

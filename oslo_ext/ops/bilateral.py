@@ -11,77 +11,45 @@ from . import native, tables
 from .layout import empty_signal
 from .registry import Op, Tensors, run
 
-
-class _Plane:
-    """How a call's tensors reach the kernels, which take images."""
-
-    places: Tensor | None = None
-    angle = 0.0
-
-    def __init__(self, radius: float, square: bool) -> None:
-        self.reach, self.radius_squared = int(radius), radius**2 * (2 if square else 1)
-
-    def image(self, values: Tensor) -> Tensor:
-        return values
-
-    def mask(self, mask: Tensor | None, batch: int) -> Tensor | None:
-        return mask
-
-    def target(self, out: Tensor) -> Tensor:
-        return out
-
-    def finish(self, target: Tensor, out: Tensor) -> None:
-        pass
+_SPAN_ROWS, _SPAN_COLUMNS = 8, 16  # as in csrc/common/bilateral.h
 
 
-class _Sphere(_Plane):
-    """Each tile of each sample is an image. Results are kept only inside the tiles' halos."""
-
-    def __init__(self, radius: float, grid: Grid, like: Tensor) -> None:
-        def build() -> tuple[Any, list[Tensor]]:
-            parts = [part.to(like.device) for part in disc_tiles(grid, self.reach, like.dtype)]
-            return DiscTiles(*parts), parts
-
-        self.reach, self.radius_squared = disc_reach(grid.nside, radius), radius**2
-        self._tiles = tables.cached(("discs", grid.key, self.reach, like.dtype), like.device, build)
-        self.places, self.angle = self._tiles.places, pixel_angle(grid.nside)
-
-    def _as_images(self, cells: Tensor) -> Tensor:
-        return cells.view(-1, *self._tiles.rows.shape[1:], cells.shape[2]).permute(0, 3, 1, 2)
-
-    def image(self, values: Tensor) -> Tensor:
-        return self._as_images(values.mT.index_select(1, self._tiles.rows.flatten()))
-
-    def mask(self, mask: Tensor | None, batch: int) -> Tensor:
-        present = self._tiles.present.repeat(batch, 1, 1, 1)
-        return present if mask is None else present & self.image(mask)
-
-    def target(self, out: Tensor) -> Tensor:
-        return self._as_images(out.new_empty(len(out), self._tiles.rows.numel(), out.shape[1]))
-
-    def finish(self, target: Tensor, out: Tensor) -> None:
-        cells = target.permute(0, 2, 3, 1).view(len(out), -1, out.shape[1])
-        torch.index_select(cells, 1, self._tiles.cells, out=out.mT)
+def _spans(tiles: DiscTiles, reach: int, radius: float) -> Tensor | None:
+    """A disc covers a third of the square that is sure to hold it. These spare the CPU the rest."""
+    count, _, side, _ = tiles.targets.shape
+    if side < _SPAN_COLUMNS or tiles.sources.shape[2] != side + 2 * reach:
+        return None
+    blocks = -(-side // _SPAN_ROWS), -(-side // _SPAN_COLUMNS)
+    spans = torch.empty(count, *blocks, 2 * reach + 1, 2, dtype=torch.int32)
+    positions = tiles.positions.float().masked_fill(tiles.sources < 0, torch.nan)
+    native.launch("bilateral_spans", positions, reach, radius**2, spans)
+    return spans
 
 
-def _launch(arguments: tuple[Any, ...], known: list[Tensor], wanted: list[Tensor | None]) -> None:
-    """`known` and then `wanted` are the binding's last six tensors."""
+def _sphere(key: str, radius: float, like: Tensor) -> tuple[tuple[Any, ...], int]:
+    """The binding's SphereTables, and how many cells the window reaches."""
+
+    def build() -> tuple[Any, list[Tensor]]:
+        grid = Grid.from_key(key)
+        reach = disc_reach(grid.nside, radius)
+        tiles = disc_tiles(grid, reach, like.dtype)
+        spans = None if native.backend(like.device) == "cuda" else _spans(tiles, reach, radius)
+        parts = [part.to(like.device) for part in tiles]
+        held = parts if spans is None else [*parts, spans]
+        return ((*parts, pixel_angle(grid.nside), spans), reach), held
+
+    return tables.cached(("discs", key, radius, like.dtype), like.device, build)
+
+
+def _launch(arguments: tuple[Any, ...], results: list[Tensor | None]) -> None:
+    """`results` are the binding's last six tensors."""
     x, guide, mask, sigmas, sigma_space, sigma_range, radius, square, grid = arguments
-    layout = _Sphere(radius, Grid.from_key(grid), x) if grid else _Plane(radius, square)
-    targets = [None if out is None else layout.target(out) for out in wanted]
-    native.launch(
-        "bilateral",
-        layout.image(x),
-        None if guide is None else layout.image(guide),
-        layout.mask(mask, len(x)),
-        *(layout.places, sigmas, sigma_space, sigma_range),
-        *(layout.reach, layout.radius_squared, layout.angle),
-        *map(layout.image, known),
-        *targets,
-    )
-    for target, out in zip(targets, wanted, strict=True):
-        if target is not None and out is not None:
-            layout.finish(target, out)
+    sphere, reach = _sphere(grid, radius, x) if grid else (None, int(radius))
+    images: list[Any] = [x, guide, mask, *results]
+    if grid:
+        images = [None if signal is None else signal.unsqueeze(2) for signal in images]
+    window = sigma_space, sigma_range, reach, radius**2 * (2 if square else 1)
+    native.launch("bilateral", *images[:3], sigmas, sphere, *window, *images[3:])
 
 
 def _empty(like: Tensor, channels: int) -> Tensor:
@@ -112,7 +80,7 @@ def _kernel(
     out, total = _outputs(x, for_gradients)
     if out.numel():
         arguments = (x, guide, mask, sigmas, sigma_space, sigma_range, radius, square, grid)
-        _launch(arguments, [], [out, total if for_gradients else None, None, None, None, None])
+        _launch(arguments, [out, total if for_gradients else None, None, None, None, None])
     return out, total
 
 
@@ -139,7 +107,7 @@ def _gradient_kernel(
     if not x.numel():
         return grad_x, grad_guide.zero_(), shares.zero_()
     arguments = (x, guide, mask, sigmas, sigma_space, sigma_range, radius, square, grid)
-    _launch(arguments, [out, total, grad], [grad_x, None if guide is None else grad_guide, shares])
+    _launch(arguments, [out, total, grad, grad_x, None if guide is None else grad_guide, shares])
     return grad_x, grad_guide, shares
 
 
