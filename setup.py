@@ -35,7 +35,6 @@ FAMILIES = {
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0;12.0+PTX",
 }
-MAY_SPILL = "mma.cu"  # a few words, which tests/cuda/test_cuda_binary.py bounds
 AVX2 = "-mavx2 -mfma -mf16c"
 # Narrowest first: the linker keeps the first copy of an inline function, and any CPU must run it.
 INSTRUCTION_SETS = {
@@ -126,21 +125,21 @@ def cuda_commands(cuda: Cuda, shared: str, host: str, strict: bool) -> dict[Path
     hopper = 90 in cuda.architectures
     nvcc = f"{shlex.quote(cuda.nvcc)} {shared} -Xcompiler={host.replace(' ', ',')}"
     nvcc += f" --expt-relaxed-constexpr -DOSLO_WITH_HOPPER={int(hopper)}"
-    nvcc += " -Werror=all-warnings -Xptxas=-Werror" * strict
+    nvcc += " -Werror=all-warnings -Xptxas=-Werror,-warn-spills" * strict
     if compiler := os.environ.get("CUDAHOSTCXX"):
         nvcc += f" -ccbin={shlex.quote(compiler)}"
-    targets = " ".join(
-        f"-gencode=arch=compute_{number},code={kind}_{number}"
-        for number, ptx in cuda.architectures.items()
-        for kind in ["sm", "compute"][: 1 + ptx]
-    )
+    targets = []
+    for number, ptx in cuda.architectures.items():
+        # Only these two have code of their own. Making PTX is the slow step, so the rest share it.
+        virtual = f"compute_{number if number in (75, 90) else 80}"
+        codes = [f"sm_{number}"] + [virtual] * ptx
+        targets += [f"-gencode=arch={virtual},code={code}" for code in codes]
     commands = {}
     for source in sorted(CSRC.glob("cuda/**/*.cu")):
-        command = nvcc + " -Xptxas=-warn-spills" * (strict and source.name != MAY_SPILL)
         if not source.stem.endswith("hopper"):
-            commands[source] = f"{command} {targets}"
+            commands[source] = " ".join([nvcc, *dict.fromkeys(targets)])
         elif hopper:
-            commands[source] = f"{command} -gencode=arch=compute_90a,code=sm_90a"
+            commands[source] = f"{nvcc} -gencode=arch=compute_90a,code=sm_90a"
     return commands
 
 

@@ -66,9 +66,9 @@ __device__ __forceinline__ int lane_row(const int32_t* table, int cells, int gro
 // pieces become zeros.
 template <int kPieces>
 __device__ __forceinline__ void gather_group(uint32_t tile, int group, int own_row,
-                                             const Chunk& chunk) {
+                                             const Chunk& chunk, int lane = threadIdx.x % 32) {
   constexpr int kRoundCells = 32 / kPieces;
-  const int lane = threadIdx.x % 32, piece = lane % kPieces, cell = 32 * group + lane / kPieces;
+  const int piece = lane % kPieces, cell = 32 * group + lane / kPieces;
   const uint32_t address = piece_address(tile, cell, piece);
   const char* source = chunk.first_row + piece * kPieceBytes;
   int rows[kPieces], least = 0;
@@ -112,11 +112,12 @@ struct Gather {
 
   // The first `kPieces` pieces of each row's chunk.
   template <int kPieces>
-  __device__ __forceinline__ void copy_pieces(uint32_t tile, const Chunk& chunk, int warp) const {
+  __device__ __forceinline__ void copy_pieces(uint32_t tile, const Chunk& chunk, int warp,
+                                              int lane = threadIdx.x % 32) const {
     Gather left = *this;  // shifts, since registers cannot be indexed and unrolling spills
 #pragma unroll 1
     for (int group = warp; 32 * group < kCells; group += kWarps) {
-      gather_group<kPieces>(tile, group, left.rows[0], chunk);
+      gather_group<kPieces>(tile, group, left.rows[0], chunk, lane);
       OSLO_UNROLL
       for (int i = 1; i < kGroups; ++i) left.rows[i - 1] = left.rows[i];
     }

@@ -39,6 +39,13 @@ __device__ __forceinline__ uint32_t load_shared_word(uint32_t address) {
   return word;
 }
 
+// threadIdx.x, read anew. What is worked out from it then holds no register between two uses.
+__device__ __forceinline__ uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // One instruction, where the compiler would spend six.
 __device__ __forceinline__ const char* row_address(const char* first, int row, int row_bytes) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
@@ -85,8 +92,9 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
 }
 
 // To the nearest. The forms differ on ties; the first is one instruction, and the second three.
+// CUDA 12.0 compiles the first to more, and to spills.
 __device__ __forceinline__ uint32_t round_to_tf32(uint32_t bits) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION > 12000
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));

@@ -51,9 +51,7 @@ def test_tensor_core_kernels_use_tensor_cores_and_do_not_spill(kernels):
     for architecture in kernels.keys() - {"75"}:
         for name, code in kernels[architecture].items():
             assert ("HGMMA" if architecture == "90a" else "HMMA") in code, name
-            # The mma kernel for whole windows keeps a few words on the stack, and is faster so.
-            allowed = 32 if re.search(r"conv_mma_kernel\w+Lb1E", name) else 0
-            assert len(re.findall(r"\b(STL|LDL)\b", code)) <= allowed, (architecture, name)
+            assert not re.search(r"\b(STL|LDL)\b", code), (architecture, name)
 
 
 def test_wgmma_is_not_serialised(kernels):

@@ -28,25 +28,38 @@ OSLO_HD uint4 fragment_of(const uint4& first, const uint4& second, int half) {
 struct WeightStep {
   uint4 of_pair[4];
 
+  // `own` is this lane's first fragment of a slice, in a block of `WeightOrder::fragments`.
+  __device__ __forceinline__ static WeightStep load(const char* own, int step) {
+    WeightStep loaded;
+    OSLO_UNROLL
+    for (int pair = 0; pair < 4; ++pair)
+      loaded.of_pair[pair] = piece_at(own + fragment_offset(0, step, pair, 0));
+    return loaded;
+  }
+
   template <WeightOrder kOrder>
   __device__ __forceinline__ static WeightStep load(const PackedWeight& packed, int out_block,
                                                     uint32_t slice, int tap, int step) {
     const char* block = packed.block(packed.index(out_block, slice / 2, tap));
-    const int lane = threadIdx.x % 32, piece = slice % 2 * kSlicePieces + lane % 4;
-    if (kOrder == WeightOrder::fragments) block += fragment_offset(slice % 2, 0, 0, lane);
-    const auto at = [&](int offset) {
-      return __ldg(reinterpret_cast<const uint4*>(block + offset));
-    };
-    WeightStep loaded;
-    OSLO_UNROLL
-    for (int pair = 0; pair < 4; ++pair) {
-      const int out = lane / 4 * 8 + 2 * pair;
-      loaded.of_pair[pair] = kOrder == WeightOrder::fragments
-                                 ? at(fragment_offset(0, step, pair, 0))
-                                 : fragment_of(at(piece_address(0, out, piece)),
-                                               at(piece_address(0, out + 1, piece)), step);
+    const int lane = threadIdx.x % 32;
+    if constexpr (kOrder == WeightOrder::fragments) {
+      return load(block + fragment_offset(slice % 2, 0, 0, lane), step);
+    } else {
+      const int piece = slice % 2 * kSlicePieces + lane % 4;
+      WeightStep loaded;
+      OSLO_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const int out = lane / 4 * 8 + 2 * pair;
+        loaded.of_pair[pair] =
+            fragment_of(piece_at(block + piece_address(0, out, piece)),
+                        piece_at(block + piece_address(0, out + 1, piece)), step);
+      }
+      return loaded;
     }
-    return loaded;
+  }
+
+  __device__ __forceinline__ static uint4 piece_at(const char* address) {
+    return __ldg(reinterpret_cast<const uint4*>(address));
   }
 };
 

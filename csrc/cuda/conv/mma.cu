@@ -50,9 +50,10 @@ __device__ __forceinline__ void for_each_slice(const Params& params, const WorkI
   shared().gathers[threadIdx.x] = {item.halo(step.pass, plane), warp};
   const auto start_copy = [&](uint32_t slice) {
     const int channel = slice * (kSliceBytes / sizeof(T));
-    shared().gathers[threadIdx.x].template copy_pieces<kSlicePieces>(
+    const uint32_t thread = ptx::fresh_thread_index();
+    shared().gathers[thread].template copy_pieces<kSlicePieces>(
         halo + slice % 2 * kSliceBytes, Chunk::of<T>(step.x, step.mean_rows, item.sample, channel),
-        warp);
+        thread / 32, thread % 32);
     ptx::commit_copies();
   };
   __syncthreads();  // the plane before has been read
@@ -66,10 +67,11 @@ __device__ __forceinline__ void for_each_slice(const Params& params, const WorkI
 }
 
 template <class T, int kCount>
-__device__ __forceinline__ void load_rows(uint4 (&pieces)[kCount], uint32_t first) {
+__device__ __forceinline__ void load_rows(uint4 (&pieces)[kCount], uint32_t first, int begin = 0,
+                                          int end = kWarpRows) {
   constexpr int kRowBytes = kHaloWidth * kChunkBytes;
   OSLO_UNROLL
-  for (int y = 0; y < kCount; ++y) {
+  for (int y = begin; y < end; ++y) {
     // The swizzle repeats after four rows.
     pieces[y] = as_operand<T>(
         ptx::load_shared(swizzled(first + y % 4 * kRowBytes) + y / 4 * 4 * kRowBytes));
@@ -78,27 +80,35 @@ __device__ __forceinline__ void load_rows(uint4 (&pieces)[kCount], uint32_t firs
 
 // Adds the one source plane of a pass that has all nine taps. A column of the window shares its
 // ten rows of pixels, and weights are loaded ahead. Keep the column free of branches: a form with
-// one for each tap ran a quarter slower. ptxas fills every register here, and spills a few words.
+// one for each tap ran a quarter slower. Registers are so scarce that a single pointer must find
+// all the weights.
 template <class T>
 __device__ __forceinline__ void add_whole_window(RunSums (&sums)[kWarpRows], const Params& params,
                                                  const WorkItem& item) {
-  const auto weights_of = [&](uint32_t slice, int place, int step) {
+  const PackedWeight& packed = params.packed;
+  const char* own = packed.block(packed.index(item.out_block, 0, 0)) +
+                    fragment_offset(0, 0, 0, threadIdx.x % 32);  // of tap 0, in the current slice
+  const auto weights_of = [&](int place, int step) {
     const int tap = params.step.pass.tap(item.target_plane, 0, place);
-    return WeightStep::load<WeightOrder::fragments>(params.packed, item.out_block, slice, tap,
-                                                    step);
+    return WeightStep::load(ptx::row_address(own, tap, kWeightBlockBytes), step);
   };
-  WeightStep weights[3] = {weights_of(0, 0, 0), weights_of(0, 0, 1), {}};
+  WeightStep weights[3] = {weights_of(0, 0), weights_of(0, 1), {}};
   for_each_slice<T>(params, item, 0, [&](uint32_t slice, uint32_t first) {
+    const int half_block = fragment_offset(1, 0, 0, 0);
+    const int to_next_slice = slice + 1 == params.slices ? 0
+                              : slice % 2 == 0 ? half_block
+                                               : packed.taps * kWeightBlockBytes - half_block;
 #pragma unroll 1
     for (int dx = 0; dx < 3; ++dx) {
       uint4 pieces[kWarpRows + 2];
       load_rows<T>(pieces, first + dx * kChunkBytes);
-      const uint32_t next_slice = min(slice + (dx == 2), params.slices - 1);
       OSLO_UNROLL
       for (int n = 0; n < 6; ++n) {
-        const int dy = n / 2, step = n % 2;
-        weights[(n + 2) % 3] = dy < 2 ? weights_of(slice, 3 * (dy + 1) + dx, step)
-                                      : weights_of(next_slice, dx < 2 ? dx + 1 : 0, step);
+        const int dy = n / 2, step = n % 2, next_column = dx < 2 ? dx + 1 : 0;
+        const int last = kWarpRows + dy - 1;  // this row takes the registers of one that is done
+        if (dy > 0 && step == 0) load_rows<T>(pieces, first + dx * kChunkBytes, last, last + 1);
+        if (n == 4 && dx == 2) own += to_next_slice;
+        weights[(n + 2) % 3] = weights_of(dy < 2 ? 3 * (dy + 1) + dx : next_column, step);
         multiply_step<T>(sums, weights[n % 3], pieces + dy, step);
       }
     }
@@ -129,7 +139,8 @@ template <class T, bool kAligned>
 __device__ __forceinline__ void store(const RunSums (&sums)[kWarpRows], const Params& params,
                                       const WorkItem& item) {
   constexpr int kPixels = kAligned ? 16 / sizeof(T) : 2;  // at once: more would spill
-  const int lane = threadIdx.x % 32;
+  const uint32_t thread = ptx::fresh_thread_index();
+  const int lane = thread % 32;
   OSLO_UNROLL
   for (int first = 0; first < 2 * kWarpRows; first += kPixels) {
     int rows[kPixels];
@@ -137,7 +148,7 @@ __device__ __forceinline__ void store(const RunSums (&sums)[kWarpRows], const Pa
     OSLO_UNROLL
     for (int n = 0; n < kPixels; ++n) {
       const int y = (first + n) / 2, column = column_of(lane % 4 * 2 + n % 2);
-      rows[n] = shared().targets[(threadIdx.x / 32 * kWarpRows + y) * kTileWidth + column];
+      rows[n] = shared().targets[(thread / 32 * kWarpRows + y) * kTileWidth + column];
       OSLO_UNROLL
       for (int i = 0; i < 8; ++i) values[8 * n + i] = sums[y].at(n % 2, i);
     }

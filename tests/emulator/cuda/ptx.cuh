@@ -88,6 +88,8 @@ inline void load_matrices_transposed(uint32_t (&m)[4], uint32_t row_address) {
 
 inline float exp2_flushed(float x) { return x < -126 ? 0 : exp2f(x); }
 
+inline uint32_t fresh_thread_index() { return threadIdx.x; }
+
 inline float max_or_nan(float a, float b) { return isnan(b) ? b : std::max(a, b); }
 
 inline uint32_t round_to_tf32(uint32_t bits) {
