@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/hierarchy.h"
-#include "cpu/simd.h"
+#include "cpu/shuffles.h"
 
 namespace oslo {
 inline namespace OSLO_ISA {

@@ -9,7 +9,7 @@
 #include <new>
 
 #include "common/tensor.h"
-#include "cpu/simd.h"
+#include "cpu/shuffles.h"
 
 namespace oslo {
 inline namespace OSLO_ISA {

@@ -144,6 +144,25 @@ OSLO_INLINE void store(T* to, Vector<T> value) {
 // Four bytes of any type, at any address.
 typedef uint32_t AnyWord __attribute__((may_alias, aligned(1)));
 
+#ifdef __AVX2__
+// Fewer than 16 bytes, an even number, in the moves that make up that number.
+OSLO_INLINE __m128i load_few_bytes(const char* from, int bytes) {
+  uint64_t low = 0, rest = 0;
+  uint32_t word = 0;
+  uint16_t half = 0;
+  if (bytes & 8) memcpy(&low, from, 8), from += 8;
+  if (bytes & 2) memcpy(&half, from + (bytes & 4), 2), rest = half;
+  if (bytes & 4) memcpy(&word, from, 4), rest = rest << 32 | word;
+  return bytes & 8 ? _mm_set_epi64x(rest, low) : _mm_cvtsi64_si128(rest);
+}
+
+OSLO_INLINE void store_few_bytes(char* to, __m128i value, int bytes) {
+  if (bytes & 8) _mm_storeu_si64(to, value), value = _mm_srli_si128(value, 8), to += 8;
+  if (bytes & 4) _mm_storeu_si32(to, value), value = _mm_srli_si128(value, 4), to += 4;
+  if (bytes & 2) _mm_storeu_si16(to, value);
+}
+#endif
+
 // Reads only the first `bytes` bytes of a vector of any type. The others are zero.
 template <class V>
 OSLO_INLINE V load_bytes(const void* from, int bytes) {
@@ -159,6 +178,11 @@ OSLO_INLINE V load_bytes(const void* from, int bytes) {
   if constexpr (sizeof(V) == 32) {
     const auto mask = __m256i(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes);
     if (bytes % 4 == 0) return V(_mm256_maskload_ps(static_cast<const float*>(from), mask));
+    const __m128i last = load_few_bytes(static_cast<const char*>(from) + (bytes & 16), bytes & 15);
+    if (bytes < 16) return V(_mm256_zextsi128_si256(last));
+    return V(_mm256_set_m128i(last, _mm_loadu_si128(static_cast<const __m128i*>(from))));
+  } else if constexpr (sizeof(V) == 16) {
+    return V(load_few_bytes(static_cast<const char*>(from), bytes));
   }
 #elif defined(__aarch64__)
   if constexpr (sizeof(V) == 16) {
@@ -185,8 +209,15 @@ OSLO_INLINE void store_bytes(void* to, V value, int bytes) {
   if (__builtin_expect(bytes == sizeof(V), 1)) return void(memcpy(to, &value, sizeof(V)));
 #if defined(__AVX2__)
   if constexpr (sizeof(V) == 32) {
-    const auto mask = __m256i(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes);
-    if (bytes % 4 == 0) return _mm256_maskstore_ps(static_cast<float*>(to), mask, __m256(value));
+    // A masked store takes AMD's processors several times as long.
+    __m128i last = _mm256_castsi256_si128(__m256i(value));
+    if (bytes & 16) {
+      _mm_storeu_si128(static_cast<__m128i*>(to), last);
+      last = _mm256_extracti128_si256(__m256i(value), 1);
+    }
+    return store_few_bytes(static_cast<char*>(to) + (bytes & 16), last, bytes);
+  } else if constexpr (sizeof(V) == 16) {
+    return store_few_bytes(static_cast<char*>(to), __m128i(value), bytes);
   }
 #elif defined(__aarch64__)
   if constexpr (sizeof(V) == 16) {
@@ -246,102 +277,6 @@ OSLO_INLINE void keep_in_register([[maybe_unused]] Floats& value) {
 #elif defined(__aarch64__)
   asm("" : "+w"(value));
 #endif
-}
-
-// Lane i of the result is lane Choice::lane(i, lanes) of `a` followed by `b`.
-template <class Choice, class V, int... kIndex>
-OSLO_INLINE V shuffle(V a, V b, std::integer_sequence<int, kIndex...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Choice::lane(kIndex, sizeof...(kIndex))...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){Choice::lane(kIndex, sizeof...(kIndex))...});
-#endif
-}
-
-template <class Choice, class V>
-OSLO_INLINE V shuffle(V a, V b) {
-  return shuffle<Choice>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
-}
-
-// The same, with lanes that are chosen at run time.
-template <class V>
-OSLO_INLINE V shuffle(V a, V b, decltype(V{} < V{}) lanes) {
-#ifdef __clang__
-  constexpr int kCount = sizeof(V) / sizeof(a[0]);
-  const auto within = lanes & (kCount - 1);
-  V of_a, of_b;  // clang makes one permutation of each
-  OSLO_UNROLLED
-  for (int i = 0; i < kCount; ++i) of_a[i] = a[within[i]], of_b[i] = b[within[i]];
-  return lanes == within ? of_a : of_b;
-#else
-  return __builtin_shuffle(a, b, lanes);
-#endif
-}
-
-// The first or the second halves of two vectors, interleaved.
-template <int kHalf>
-struct Zip {
-  static constexpr int lane(int i, int lanes) { return i % 2 * lanes + (kHalf * lanes + i) / 2; }
-};
-
-// The even or the odd lanes of two vectors.
-template <int kOdd>
-struct Unzip {
-  static constexpr int lane(int i, int) { return 2 * i + kOdd; }
-};
-
-template <class V>
-OSLO_INLINE auto lane_sum(V value) {
-  OSLO_UNROLLED
-  for (int round = 0; round < __builtin_ctz(sizeof(V) / sizeof(value[0])); ++round) {
-    value = shuffle<Unzip<0>>(value, value) + shuffle<Unzip<1>>(value, value);
-  }
-  return value[0];
-}
-
-// Lane j of the result is the sum of the lanes of vector j. Overwrites the vectors.
-OSLO_INLINE Floats lane_sums(Floats (&vectors)[kLanes<float>]) {
-  OSLO_UNROLLED
-  for (int round = 1; round <= __builtin_ctz(kLanes<float>); ++round) {
-    OSLO_UNROLLED
-    for (int j = 0; j < kLanes<float> >> round; ++j) {
-      const Floats a = vectors[2 * j], b = vectors[2 * j + 1];
-      vectors[j] = shuffle<Unzip<0>>(a, b) + shuffle<Unzip<1>>(a, b);
-    }
-  }
-  return vectors[0];
-}
-
-// Lane i of vector j goes to place i * kCount + j. With as many vectors as lanes, this transposes.
-template <int kCount, class V>
-OSLO_INLINE void interleave(V (&vectors)[kCount]) {
-  OSLO_UNROLLED
-  for (int round = 0; round < __builtin_ctz(kCount); ++round) {
-    V zipped[kCount];
-    OSLO_UNROLLED
-    for (int j = 0; j < kCount / 2; ++j) {
-      zipped[2 * j] = shuffle<Zip<0>>(vectors[j], vectors[j + kCount / 2]);
-      zipped[2 * j + 1] = shuffle<Zip<1>>(vectors[j], vectors[j + kCount / 2]);
-    }
-    OSLO_UNROLLED
-    for (int j = 0; j < kCount; ++j) vectors[j] = zipped[j];
-  }
-}
-
-// The reverse of `interleave`.
-template <int kCount, class V>
-OSLO_INLINE void deinterleave(V (&vectors)[kCount]) {
-  OSLO_UNROLLED
-  for (int round = 0; round < __builtin_ctz(kCount); ++round) {
-    V unzipped[kCount];
-    OSLO_UNROLLED
-    for (int j = 0; j < kCount / 2; ++j) {
-      unzipped[j] = shuffle<Unzip<0>>(vectors[2 * j], vectors[2 * j + 1]);
-      unzipped[j + kCount / 2] = shuffle<Unzip<1>>(vectors[2 * j], vectors[2 * j + 1]);
-    }
-    OSLO_UNROLLED
-    for (int j = 0; j < kCount; ++j) vectors[j] = unzipped[j];
-  }
 }
 
 }  // namespace OSLO_ISA

@@ -59,13 +59,24 @@ class RowAddresses {
 
   template <int kCount, class T>
   OSLO_INLINE void write(const int32_t* rows, const T** to) const {
-    if constexpr (kIsa == Backend::avx512) {  // the others cannot multiply 64-bit lanes
+    if constexpr (kIsa == Backend::avx512) {  // which alone multiplies 64-bit lanes
       using Addresses = typename VectorOf<intptr_t, kCount>::Type;
       typename VectorOf<int32_t, kCount>::Type narrow;
       memcpy(&narrow, rows, sizeof(narrow));
       const Addresses wide = __builtin_convertvector(narrow, Addresses);
       const Addresses addresses = wide < 0 ? absent_ : base_ + wide * stride_;
       memcpy(to, &addresses, sizeof(addresses));
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    } else if (kCount % 4 == 0 && stride_ == int32_t(stride_)) {
+      using Addresses = VectorOf<intptr_t, 4>::Type;
+      for (int i = 0; i + 4 <= kCount; i += 4) {
+        const __m256i wide =
+            _mm256_cvtepi32_epi64(_mm_loadu_si128(reinterpret_cast<const __m128i*>(rows + i)));
+        const auto offsets = Addresses(_mm256_mul_epi32(wide, _mm256_set1_epi64x(stride_)));
+        const Addresses addresses = Addresses(wide) < 0 ? absent_ : base_ + offsets;
+        memcpy(to + i, &addresses, sizeof(addresses));
+      }
+#endif
     } else {
       for (int i = 0; i < kCount; ++i) {
         to[i] = reinterpret_cast<const T*>(rows[i] < 0 ? absent_ : base_ + rows[i] * stride_);
