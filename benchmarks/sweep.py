@@ -2,7 +2,7 @@
 
 conv       convolutions against pad+conv; a patch against conv2d on the bare patch
 windows    wide, dilated and grouped convolutions against pad+conv
-copies     pooling, pixel-shuffle and reordering against torch's copy of as many bytes
+copies     pooling, pixel-shuffle, padding and reordering against torch's copy of as many bytes
 layers     every module, against pad+conv or torch's own on bare faces
 filters    the bilateral filters and resampling against OpenCV
 jobs       the denoising jobs against their networks on torch's convolutions

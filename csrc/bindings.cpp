@@ -7,6 +7,7 @@
 #include "common/backend.h"
 #include "common/bilateral.h"
 #include "common/conv.h"
+#include "common/cpu_choice.h"
 #include "common/depthwise.h"
 #include "common/dlpack.h"
 #include "common/hierarchy.h"
@@ -118,6 +119,12 @@ PYBIND11_MODULE(_C, module) {
   module.attr("cuda_architectures") = kBuild.cuda_architectures;
   module.attr("build_notes") = kBuild.notes;
   module.attr("backends") = backends;
+
+  module.def("last_cpu_choice", [] {
+    const char* const kernels[] = {"direct", "thin", "winograd"};
+    const CpuChoice& last = last_cpu_choice;
+    return std::tuple(kernels[int(last.kernel)], last.paired, last.steps);
+  });
 
   py::class_<ConvPlan>(module, "ConvPlan", py::module_local())
       .def(py::init<const std::vector<PassTables>&, int64_t, int64_t>());

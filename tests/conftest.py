@@ -40,7 +40,7 @@ def pytest_generate_tests(metafunc):
             f"{backend}-{name}"
             for backend in backends
             for name in (
-                kernel_choice.CUDA_KERNELS if backend == "cuda" else ["direct", "winograd"]
+                kernel_choice.CUDA_KERNELS if backend == "cuda" else kernel_choice.CPU_KERNELS[1:]
             )
         ]
     parametrize = partial(metafunc.parametrize, indirect=True)

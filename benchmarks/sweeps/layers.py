@@ -19,7 +19,15 @@ from oslo_ext import Grid, SphereDRUNet, functional, reorder
 CHANNELS = (1, 3, 4, 8, 16, 24, 32, 64, 100, 128, 256, 512, 1024)
 # Kernel size, stride, and whether it is transposed. Repeats make the common layer likelier.
 LAYERS = [(3, 1, False)] * 5 + [(3, 2, False), (2, 2, False), (2, 2, True), (1, 1, False)]
-COPIES = ("avg_pool2d", "max_pool2d", "pixel_unshuffle", "pixel_shuffle", "upsample", "reorder")
+COPIES = (
+    "avg_pool2d",
+    "max_pool2d",
+    "pixel_unshuffle",
+    "pixel_shuffle",
+    "upsample",
+    "reorder",
+    "pad",
+)
 MODULES = (
     "Conv2d",
     "MultiHopConv2d",
@@ -109,6 +117,8 @@ def copy_case(rng: random.Random) -> Case:
     x = signal(batch, channels * (4 if op == "pixel_shuffle" else 1), npix, dtype)
     if op == "reorder":
         ours = partial(forward_only, reorder, x, order, "ring")
+    elif op == "pad":
+        ours = partial(forward_only, functional.sphere_pad, x, 1, grid)
     else:
         ours = partial(forward_only, getattr(functional, f"sphere_{op}"), x, grid)
     as_many = torch.ones((x.nbytes + ours().nbytes) // 2, dtype=torch.uint8)

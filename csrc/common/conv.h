@@ -1,8 +1,8 @@
 // The convolution as kernels see it: tiles of rows, with no knowledge of HEALPix.
 //
-// A pass computes, for each tile, each of its target planes q and each place (y, x) in the tile,
+// A pass computes, for each tile, each of its target planes q and each spot (y, x) in the tile,
 //
-//   out[targets[tile, q, y, x]] = sum over source planes p and window places (wy, wx) in 3 x 3 of
+//   out[targets[tile, q, y, x]] = sum over source planes p and window spots (wy, wx) in 3 x 3 of
 //       weight[:, :, taps[q][p][3 wy + wx]] @ x[sources[tile, p, y + wy, x + wx]]
 //
 // A source of -1 reads zero, a target of -1 is not written, and a tap of -1 is left out. Sources
@@ -63,8 +63,8 @@ struct Pass {
   OSLO_HD const int32_t* outputs(int tile, int plane) const {
     return targets + (int64_t{tile} * target_planes + plane) * kTilePixels;
   }
-  OSLO_HD int tap(int target_plane, int source_plane, int place) const {
-    return taps[target_plane * source_planes + source_plane][place];
+  OSLO_HD int tap(int target_plane, int source_plane, int spot) const {
+    return taps[target_plane * source_planes + source_plane][spot];
   }
 };
 

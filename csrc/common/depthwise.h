@@ -1,5 +1,5 @@
 // The depthwise convolution, in which each channel has a window of its own. For each tile and each
-// place (y, x) in it, channel by channel,
+// spot (y, x) in it, channel by channel,
 //
 //   out[targets[tile, y, x]] = bias + sum over (wy, wx) in size x size of
 //       weight[wy, wx] * x[sources[tile, stride * y + wy, stride * x + wx]]
@@ -15,8 +15,8 @@
 
 namespace oslo {
 
-// Kernels cut a tile into square patches of outputs.
-constexpr int kPatchSide = 4, kDepthwiseWidth = 8, kDepthwiseMaxHeight = 16;
+// Kernels cut a tile into squares of outputs.
+constexpr int kSquareSide = 4, kDepthwiseWidth = 8, kDepthwiseMaxHeight = 16;
 
 OSLO_HD constexpr int halo_side(int outputs, int size, int stride) {
   return (outputs - 1) * stride + size;
@@ -32,7 +32,7 @@ struct DepthwisePass {
   OSLO_HD int pixels() const { return height * kDepthwiseWidth; }
   OSLO_HD int halo_width() const { return halo_side(kDepthwiseWidth, size, stride); }
   OSLO_HD int halo_cells() const { return halo_side(height, size, stride) * halo_width(); }
-  // The cell of the halo that a pixel of the tile reads at a place of its window.
+  // The cell of the halo that a pixel of the tile reads at a spot of its window.
   OSLO_HD int cell(int pixel, int wy, int wx) const {
     return (pixel / kDepthwiseWidth * stride + wy) * halo_width() +
            pixel % kDepthwiseWidth * stride + wx;
@@ -84,8 +84,8 @@ struct DepthwiseArgs {
   bool adjoint;
   Seams seams;
 
-  // The weight's tap at a place of the window, counted row by row.
-  OSLO_HD int tap(int place) const { return adjoint ? weight.taps - 1 - place : place; }
+  // The weight's tap at a spot of the window, counted row by row.
+  OSLO_HD int tap(int spot) const { return adjoint ? weight.taps - 1 - spot : spot; }
 };
 
 // The gradients of a pass's weight and bias.
@@ -113,7 +113,7 @@ inline DepthwisePass depthwise_pass_of(const DepthwiseTables& tables, int size, 
   pass.means = means_of(means);
   pass.tiles = targets.shape[0], pass.height = targets.shape[1];
   pass.size = size, pass.stride = stride;
-  require(stride > 0 && pass.height > 0 && pass.height % kPatchSide == 0 &&
+  require(stride > 0 && pass.height > 0 && pass.height % kSquareSide == 0 &&
               pass.height <= kDepthwiseMaxHeight,
           "a plan's tiles are malformed");
   pass.sources =

@@ -6,7 +6,7 @@
 
 namespace oslo {
 
-// Row n of `out` is row `rows[n]` of `x`. `rows` is a permutation.
+// Row n of `out` is row `rows[n]` of `x`.
 struct ReorderArgs {
   Dtype dtype;
   Rows x, out;
@@ -27,7 +27,7 @@ template <>
 inline constexpr bool kHasCudaKernel<TransposeArgs> = false;
 
 inline ReorderArgs reorder_args(Tensor x, Tensor out, Tensor rows) {
-  require(out.rank == 3 && x.has_shape({out.shape[0], out.shape[1], out.shape[2]}) &&
+  require(out.rank == 3 && x.has_shape({out.shape[0], out.shape[1], Tensor::kAny}) &&
               rows.has_shape({out.shape[2]}) && rows.dtype == Dtype::int32 && rows.is_contiguous(),
           "the signals and the table of rows do not match");
   require(out.strides[2] == out.shape[1], "the output must be dense");

@@ -131,11 +131,11 @@ OSLO_INLINE void for_each_line(const Rows& x, const Rows outputs, const Depthwis
   }
 }
 
-// Calls visit(place, cell) for each place of a line's windows, where cell(i) is what its i-th
+// Calls visit(spot, cell) for each spot of a line's windows, where cell(i) is what its i-th
 // output reads there. A `kSize` of 0 takes any window.
 template <class T, int kSize, int kStride, class Visit>
-OSLO_INLINE void for_each_place(const DepthwisePass& pass, const Accumulator<T>* cells,
-                                Visit&& visit) {
+OSLO_INLINE void for_each_spot(const DepthwisePass& pass, const Accumulator<T>* cells,
+                               Visit&& visit) {
   const int size = kSize ? kSize : pass.size, stride = kSize ? kStride : pass.stride;
   OSLO_ROLLED
   for (int wy = 0; wy < size; ++wy, cells += halo_side(kWidth, size, stride) * kLanes<T>) {
@@ -149,7 +149,7 @@ OSLO_INLINE void for_each_place(const DepthwisePass& pass, const Accumulator<T>*
   }
 }
 
-// `weights` has each place of the window, and then the bias.
+// `weights` has each spot of the window, and then the bias.
 template <class T, int kSize, int kStride>
 void convolve(const DepthwiseArgs& args, const Job<T> job, Accumulator<T>* halo,
               const Accumulator<T>* weights) {
@@ -162,13 +162,13 @@ void convolve(const DepthwiseArgs& args, const Job<T> job, Accumulator<T>* halo,
         Vector<T> sums[kWidth];
         OSLO_UNROLLED
         for (Vector<T>& sum : sums) sum = load(own + pass.taps() * kLanes<T>);
-        for_each_place<T, kSize, kStride>(pass, cells,
-                                          [&](int place, auto&& cell) OSLO_INLINE_LAMBDA {
-                                            const Vector<T> weight = load(own + place * kLanes<T>);
-                                            OSLO_UNROLLED
-                                            for (int i = 0; i < kWidth; ++i)
-                                              sums[i] += weight * cell(i);
-                                          });
+        for_each_spot<T, kSize, kStride>(pass, cells,
+                                         [&](int spot, auto&& cell) OSLO_INLINE_LAMBDA {
+                                           const Vector<T> weight = load(own + spot * kLanes<T>);
+                                           OSLO_UNROLLED
+                                           for (int i = 0; i < kWidth; ++i)
+                                             sums[i] += weight * cell(i);
+                                         });
         OSLO_UNROLLED
         for (int i = 0; i < kWidth; ++i) {
           if (!rows[i]) continue;
@@ -189,15 +189,15 @@ void correlate(const DepthwiseGradArgs& args, const Job<T> job, Accumulator<T>* 
         OSLO_UNROLLED
         for (int i = 0; i < kWidth; ++i)
           grads[i] = rows[i] ? load(rows[i] + lane, count) : Vector<T>{};
-        const auto add = [&](int place, auto&& cell) OSLO_INLINE_LAMBDA {
-          Accumulator<T>* const sum = sums + lane * (pass.taps() + 1) + place * kLanes<T>;
+        const auto add = [&](int spot, auto&& cell) OSLO_INLINE_LAMBDA {
+          Accumulator<T>* const sum = sums + lane * (pass.taps() + 1) + spot * kLanes<T>;
           Vector<T> even = load(sum) + grads[0] * cell(0), odd = grads[1] * cell(1);
           OSLO_UNROLLED
           for (int i = 2; i < kWidth; i += 2)
             even += grads[i] * cell(i), odd += grads[i + 1] * cell(i + 1);
           store(sum, even + odd);
         };
-        for_each_place<T, kSize, kStride>(pass, cells, add);
+        for_each_spot<T, kSize, kStride>(pass, cells, add);
         add(pass.taps(), [](int) OSLO_INLINE_LAMBDA { return Accumulator<T>{1}; });
       });
 }
@@ -293,8 +293,8 @@ void run<kIsa>(const DepthwiseArgs& args, const Context& context) {
       for (int lane = 0; lane < lanes; ++lane) {
         Accumulator<T>* const own = weights[0] + index_of<T>(lane, taps + 1, 0);
         const int channel = std::min(lane, args.x.channels - 1);
-        for (int place = 0; place < taps; ++place) {
-          own[place * kLanes<T>] = args.weight.at<T>(channel, args.tap(place));
+        for (int spot = 0; spot < taps; ++spot) {
+          own[spot * kLanes<T>] = args.weight.at<T>(channel, args.tap(spot));
         }
         own[taps * kLanes<T>] = args.weight.bias_at<T>(channel);
       }

@@ -30,6 +30,18 @@ constexpr int64_t odd_lines(int64_t size) {
   return (ceil_div(size, kLine) | 1) * kLine;
 }
 
+// The caches' sizes in bytes. Where the system does not tell them, they are Zen 3's.
+struct Caches {
+  int64_t second, third;
+
+  static const Caches& get() {
+    const auto told = [](long size, int64_t otherwise) { return size > 0 ? size : otherwise; };
+    static const Caches caches{told(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10),
+                               told(sysconf(_SC_LEVEL3_CACHE_SIZE), 32 << 20)};
+    return caches;
+  }
+};
+
 // Faulting fresh memory in 4 KB at a time costs more than a convolution that fills it.
 inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE

@@ -6,7 +6,7 @@
 namespace oslo {
 namespace {
 
-// Moves each row in pieces of kBytes, of which the last overlaps the one before it.
+// Moves each row in steps of kBytes, of which the last overlaps the one before it.
 template <int kBytes, bool kWhole>
 __attribute__((noinline)) void reorder_rows(const char* x, int64_t stride, char* to, int64_t bytes,
                                             const int32_t* rows, int count) {

@@ -235,10 +235,10 @@ class SlidingCopy {
     if (std::exchange(sample_, sample) != sample) std::fill(held_.begin(), held_.end(), -1);
     const Range taps = taps_of(args.table, sample, run);
     for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
-      const int first = args.table.sources[tap] & -kBlock, place = first & mask_;
-      if (held_[unsigned(place) / kBlock] == first) continue;
-      held_[place / kBlock] = first;
-      const Rows block{rows_ + int64_t{place} * args.channels, 0, args.channels, 1, args.channels,
+      const int first = args.table.sources[tap] & -kBlock, slot = first & mask_;
+      if (held_[unsigned(slot) / kBlock] == first) continue;
+      held_[slot / kBlock] = first;
+      const Rows block{rows_ + int64_t{slot} * args.channels,  0, args.channels, 1, args.channels,
                        std::min(kBlock, args.x_pixels - first)};
       oslo::run<kIsa>(TransposeArgs{args.dtype, args.x.at<T>(sample, 0, first), 0,
                                     args.x.channel_stride, block},
@@ -250,7 +250,7 @@ class SlidingCopy {
  private:
   T* rows_;
   int mask_, sample_ = 0;
-  std::vector<int> held_;  // the first pixel of the block at each place
+  std::vector<int> held_;  // the first pixel of the block at each slot
 };
 
 template <class T>

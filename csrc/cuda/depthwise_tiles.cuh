@@ -1,7 +1,7 @@
 // The tuned depthwise kernels: windows of 3, 5 and 7 at stride 1 and 2, in all dtypes but float64.
 //
 // A block takes one chunk of channels and a run of tiles. It gathers a tile's halo into shared
-// memory, cell by cell, and a thread then holds a patch of 4 x 4 outputs for a few adjacent
+// memory, cell by cell, and a thread then holds a square of 4 x 4 outputs for a few adjacent
 // channels in registers. Blocks are small, so that some compute while others wait for their halos.
 #pragma once
 
@@ -144,23 +144,23 @@ struct Tiling {
   static constexpr int kCellBytes = kChunk * sizeof(T), kPieces = kCellBytes / 16;
   static constexpr int kWeightBytes = ceil_div(StagedWeights<kChunk>::bytes(kTaps), 128) * 128;
   static constexpr int kHaloWidth = halo_side(kDepthwiseWidth, kSize, kStride);
-  static constexpr int kPatchHalo = halo_side(kPatchSide, kSize, kStride);
-  static constexpr int kPatchesAcross = kDepthwiseWidth / kPatchSide;
-  static constexpr int kMaxThreads = kAcross * kPatchesAcross * kDepthwiseMaxHeight / kPatchSide;
+  static constexpr int kSquareHalo = halo_side(kSquareSide, kSize, kStride);
+  static constexpr int kSquaresAcross = kDepthwiseWidth / kSquareSide;
+  static constexpr int kMaxThreads = kAcross * kSquaresAcross * kDepthwiseMaxHeight / kSquareSide;
 
   static int threads(const DepthwisePass& pass) {
-    return kAcross * kPatchesAcross * pass.height / kPatchSide;
+    return kAcross * kSquaresAcross * pass.height / kSquareSide;
   }
   static int halo_bytes(const DepthwisePass& pass) { return pass.halo_cells() * kCellBytes; }
   static int shared_bytes(const DepthwisePass& pass) { return kWeightBytes + halo_bytes(pass); }
 
-  // This thread's first channel in the chunk, and the corner of its patch in the tile.
+  // This thread's first channel in the chunk, and the corner of its square in the tile.
   static __device__ __forceinline__ int lane() { return threadIdx.x % kAcross * kLanes; }
   static __device__ __forceinline__ int top() {
-    return threadIdx.x / (kAcross * kPatchesAcross) * kPatchSide;
+    return threadIdx.x / (kAcross * kSquaresAcross) * kSquareSide;
   }
   static __device__ __forceinline__ int left() {
-    return threadIdx.x / kAcross % kPatchesAcross * kPatchSide;
+    return threadIdx.x / kAcross % kSquaresAcross * kSquareSide;
   }
 
   // Starts to gather a tile's halo. The block waits for it with `wait_for_halo`.
@@ -170,7 +170,7 @@ struct Tiling {
     constexpr int kPieceLanes = 16 / sizeof(T), kWarpCells = 32 / kPieces, kPastTheEnd = -2;
     // A warp looks up a group of cells at once: its share of a square tile, if registers allow.
     constexpr int kShare =
-        ceil_div(kHaloWidth * kHaloWidth * kPieces, kAcross * kPatchesAcross * kPatchesAcross);
+        ceil_div(kHaloWidth * kHaloWidth * kPieces, kAcross * kSquaresAcross * kSquaresAcross);
     constexpr int kRounds = kShare <= 14 ? kShare : 10;
     const int32_t* sources = pass.halo(tile);
     const int cells = pass.halo_cells();
@@ -222,34 +222,34 @@ struct Tiling {
     __syncthreads();
   }
 
-  // Calls visit(y, x, tap, source) for each output of this thread's patch and each of its taps.
+  // Calls visit(y, x, tap, source) for each output of this thread's square and each of its taps.
   // Every cell is read once.
   template <class Visit>
   static __device__ __forceinline__ void for_each_term(const char* halo, Visit&& visit) {
     const char* corner =
         halo + (top() * kHaloWidth + left()) * kStride * kCellBytes + lane() * sizeof(T);
     OSLO_UNROLL
-    for (int row = 0; row < kPatchHalo; ++row) {
-      float cells[kPatchHalo][kLanes];
+    for (int row = 0; row < kSquareHalo; ++row) {
+      float cells[kSquareHalo][kLanes];
       OSLO_UNROLL
-      for (int column = 0; column < kPatchHalo; ++column) {
+      for (int column = 0; column < kSquareHalo; ++column) {
         load_lanes<T>(cells[column], corner + (row * kHaloWidth + column) * kCellBytes);
       }
       OSLO_UNROLL
-      for (int y = 0; y < kPatchSide; ++y) {
+      for (int y = 0; y < kSquareSide; ++y) {
         const int wy = row - y * kStride;
         if (wy < 0 || wy >= kSize) continue;
         OSLO_UNROLL
         for (int wx = 0; wx < kSize; ++wx) {
           OSLO_UNROLL
-          for (int x = 0; x < kPatchSide; ++x)
+          for (int x = 0; x < kSquareSide; ++x)
             visit(y, x, wy * kSize + wx, cells[x * kStride + wx]);
         }
       }
     }
   }
 
-  // Calls visit(y, x, address) for each output of the patch that `signal` has.
+  // Calls visit(y, x, address) for each output of the square that `signal` has.
   template <class Visit>
   static __device__ __forceinline__ void for_each_output(const Rows& signal,
                                                          const DepthwisePass& pass, int sample,
@@ -257,16 +257,16 @@ struct Tiling {
     char* const first_row =
         reinterpret_cast<char*>(signal.row<T>(sample, 0) + blockIdx.x * kChunk + lane());
     const unsigned row_bytes = signal.row_stride * sizeof(T);
-    Pack<int32_t, kPatchSide> rows[kPatchSide];
+    Pack<int32_t, kSquareSide> rows[kSquareSide];
     OSLO_UNROLL
-    for (int y = 0; y < kPatchSide; ++y) {
-      rows[y] = *reinterpret_cast<const Pack<int32_t, kPatchSide>*>(
+    for (int y = 0; y < kSquareSide; ++y) {
+      rows[y] = *reinterpret_cast<const Pack<int32_t, kSquareSide>*>(
           pass.outputs(tile) + (top() + y) * kDepthwiseWidth + left());
     }
     OSLO_UNROLL
-    for (int y = 0; y < kPatchSide; ++y) {
+    for (int y = 0; y < kSquareSide; ++y) {
       OSLO_UNROLL
-      for (int x = 0; x < kPatchSide; ++x) {
+      for (int x = 0; x < kSquareSide; ++x) {
         const int row = rows[y].lane[x];
         if (row >= 0)
           visit(y, x, reinterpret_cast<T*>(first_row + uint64_t{row_bytes} * unsigned(row)));
@@ -300,13 +300,13 @@ __global__ void __launch_bounds__(Tiles::kMaxThreads, resident_here(kResident))
     if (item != blockIdx.y) __syncthreads();
     Tiles::gather(halo, args.x, pass, sample, tile, whole_pieces);
     if (item == blockIdx.y) weights.template fill<T>(args, Tiles::kTaps, args.adjoint);
-    float sums[kPatchSide][kPatchSide][kLanes];
+    float sums[kSquareSide][kSquareSide][kLanes];
     OSLO_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       const float bias = i < lanes ? args.weight.bias_at<T>(channel + i) : 0;
       OSLO_UNROLL
-      for (int n = 0; n < kPatchSide * kPatchSide; ++n) {
-        sums[n / kPatchSide][n % kPatchSide][i] = bias;
+      for (int n = 0; n < kSquareSide * kSquareSide; ++n) {
+        sums[n / kSquareSide][n % kSquareSide][i] = bias;
       }
     }
     Tiles::wait_for_halo();
@@ -351,7 +351,7 @@ __global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
     Tiles::gather(halo, args.x, pass, sample, tile, whole_pieces);
     // As stored, so that nothing waits for these loads before the halo has come.
     using Stored = Words<T, kLanes>;
-    Stored stored[kPatchSide][kPatchSide] = {};
+    Stored stored[kSquareSide][kSquareSide] = {};
     if (whole_pieces && lanes > 0) {
       Tiles::for_each_output(args.grad_out, pass, sample, tile, [&](int y, int x, const T* grad) {
         stored[y][x] = *reinterpret_cast<const Stored*>(grad);
@@ -366,11 +366,11 @@ __global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
     }
     Tiles::wait_for_halo();
     if (lanes > 0) {
-      float grads[kPatchSide][kPatchSide][kLanes];
+      float grads[kSquareSide][kSquareSide][kLanes];
       OSLO_UNROLL
-      for (int n = 0; n < kPatchSide * kPatchSide; ++n) {
-        load_lanes<T>(grads[n / kPatchSide][n % kPatchSide],
-                      &stored[n / kPatchSide][n % kPatchSide]);
+      for (int n = 0; n < kSquareSide * kSquareSide; ++n) {
+        load_lanes<T>(grads[n / kSquareSide][n % kSquareSide],
+                      &stored[n / kSquareSide][n % kSquareSide]);
       }
       Tiles::for_each_term(halo, [&](int y, int x, int tap, const float (&source)[kLanes]) {
         OSLO_UNROLL
@@ -384,7 +384,7 @@ __global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
   }
 
   float* const staged = reinterpret_cast<float*>(shared_memory());
-  const int patches = blockDim.x / Tiles::kAcross;
+  const int squares = blockDim.x / Tiles::kAcross;
   OSLO_UNROLL
   for (int first = 0; first <= kTaps; first += kSummedTaps) {
     OSLO_UNROLL
@@ -399,8 +399,8 @@ __global__ void __launch_bounds__(Tiles::kMaxThreads, kResident)
       if (first_channel + lane >= args.x.channels) break;
       float total = 0;
 #pragma unroll 2
-      for (int patch = 0; patch < patches; ++patch) {
-        total += staged[(n * patches + patch) * kChunk + lane];
+      for (int square = 0; square < squares; ++square) {
+        total += staged[(n * squares + square) * kChunk + lane];
       }
       const int64_t row = int64_t{blockIdx.y} * (kTaps + 1) + first + n;
       partial[row * args.x.channels + first_channel + lane] = total;

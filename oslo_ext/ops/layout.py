@@ -102,6 +102,15 @@ def converted_once(grad: Tensor) -> Tensor:
     return channels_innermost(grad, grad.dtype)
 
 
+def copy_rows(x: Tensor, rows: Tensor, out: Tensor) -> Tensor:
+    """Fills the pixel-major `out` with these int32 rows of `x`."""
+    if has_copy_kernels(x):
+        native.launch("reorder", pixel_major(x), out, rows)
+    else:
+        torch.index_select(x.mT, 1, rows, out=out.mT)
+    return out
+
+
 def aligned_rows(x: Tensor) -> Tensor:
     """`x` pixel-major, with zero channels added until every row is whole 16-byte pieces."""
     piece = 16 // x.element_size()

@@ -1,12 +1,11 @@
-"""Copies a signal into faces with their halo, and the adjoint. Both are torch's own gathers."""
+"""Copies a signal into faces with their halo, and the adjoint."""
 
-import torch
 from torch import Tensor
 
 from ..geometry.grid import Grid
 from ..geometry.padding import Copy, padding_copy
 from . import tables
-from .layout import empty_signal, pixel_major
+from .layout import copy_rows, empty_signal, pixel_major
 from .registry import LinearOp
 
 
@@ -24,8 +23,9 @@ def _kernel(x: Tensor, grid: str, width: int, corners: str, adjoint: bool) -> Te
 
     out = _output(x, grid, width, corners, adjoint)
     copy = tables.cached(("pad", grid, width, corners, adjoint), x.device, build)
-    rows, result = pixel_major(x).mT, out.mT
-    torch.index_select(rows, 1, copy.rows, out=result).index_fill_(1, copy.cleared, 0)
+    x = pixel_major(x)
+    rows, result = x.mT, copy_rows(x, copy.rows, out).mT
+    result.index_fill_(1, copy.cleared, 0)
     for targets, sources, shares in copy.adds:
         result.index_add_(1, targets, rows.index_select(1, sources).mul_(shares))
     return out

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..geometry.conv.passes import reorder_table
 from ..geometry.grid import Grid
-from . import native, tables
-from .layout import empty_signal, has_copy_kernels, pixel_major
+from . import tables
+from .layout import copy_rows, empty_signal
 from .registry import LinearOp
 
 
@@ -22,11 +21,7 @@ def _kernel(x: Tensor, source: str, target: str) -> Tensor:
         return table, [table]
 
     out, rows = _output(x, source, target), tables.cached((source, target), x.device, build)
-    if has_copy_kernels(x):
-        native.launch("reorder", pixel_major(x), out, rows)
-    else:
-        torch.index_select(x.mT, 1, rows, out=out.mT)
-    return out
+    return copy_rows(x, rows, out)
 
 
 class Reorder(LinearOp, name="reorder", kernel=_kernel, output=_output):

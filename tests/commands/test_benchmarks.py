@@ -38,6 +38,7 @@ TINY = {
         "x opencv: ",
     ),
     "layers/depthwise_speed": ("--shrink 64 --rounds 1", "bilinear.*with backward"),
+    "layers/fit_costs": ("--layers 3 --rounds 1", "weight gradient[\\s\\S]*these costs"),
     "layers/layer_speed": ("--shrink 32", "compiled: "),
     "layers/regrid_accuracy": ("--nsides 4 --rows 19", "conservative[\\s\\S]*rain"),
     "layers/regrid_speed": ("set-up round-trip one-way rotate sample --shrink 60", "healpy"),

@@ -1,6 +1,7 @@
 """What only the CPU kernels have: a choice by shape, schedules by thread count, and copies."""
 
 import random
+from pathlib import Path
 
 import healpy
 import pytest
@@ -26,6 +27,20 @@ def every_instruction_set(request):
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def choices(monkeypatch):
+    """The kernel of each convolution and weight gradient, and whether it multiplied pairs."""
+    seen, launch = [], native.launch
+
+    def recording(op, *args):
+        launch(op, *args)
+        if op.startswith("conv"):
+            seen.append(native.module.last_cpu_choice()[:2])
+
+    monkeypatch.setattr(native, "launch", recording)
+    return seen
+
+
 def check_conv(grid, ins, outs, size=3, stride=1, batch=1, dtype=torch.float32):
     target = grid.coarser() if stride == 2 else grid
     shapes = (batch, ins, grid.npix), (outs, ins, size, size), (outs,), (batch, outs, target.npix)
@@ -45,14 +60,16 @@ def test_random_layers(seed):
     size, stride = rng.choice([(3, 1), (3, 1), (3, 2), (2, 2), (1, 1), (1, 2)])
     ins, outs = rng.choices([1, 2, 3, 4, 7, 16, 17, 33, 70], k=2)
     grid = rng.choice([BLOCK, BLOCK, HOLED, Grid(2), Grid(6, "ring"), ragged(8)])
-    with conv_kernel(CPU_KERNELS[seed % 3]):
+    with conv_kernel(CPU_KERNELS[seed % 4]):
         check_conv(grid, ins, outs, size, stride, rng.choice([1, 2]), rng.choice(DTYPES))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize(("ins", "outs"), [(1, 35), (35, 3), (2, 2)])
-def test_thin_layers(ins, outs, dtype):
-    check_conv(HOLED, ins, outs, dtype=dtype)
+def test_thin_layers(ins, outs, dtype, choices):
+    with conv_kernel("thin"):
+        check_conv(HOLED, ins, outs, dtype=dtype)
+    assert choices == [("thin", False)] * 3
 
 
 @pytest.mark.parametrize("kernel", ["direct", "winograd"])
@@ -76,17 +93,12 @@ def test_channels_last_weights(size, stride, kernel):
         )
 
 
-def test_winograd_is_chosen_where_it_wins():
-    def result(kernel, ins, outs):
-        torch.manual_seed(0)
-        with conv_kernel(kernel):
-            x, weight = torch.randn(1, ins, BLOCK.npix), torch.randn(outs, ins, 3, 3)
-            return functional.sphere_conv2d(x, weight, grid=BLOCK)
-
-    for chosen, other, channels in ("winograd", "direct", 32), ("direct", "winograd", 2):
-        automatic = result("auto", channels, channels)
-        assert torch.equal(automatic, result(chosen, channels, channels))
-        assert not torch.equal(automatic, result(other, channels, channels))
+@pytest.mark.parametrize(
+    ("kernel", "channels", "size"), [("winograd", 32, 3), ("thin", 2, 3), ("direct", 32, 1)]
+)
+def test_each_kernel_is_chosen_where_it_wins(kernel, channels, size, choices):
+    check_conv(BLOCK, channels, channels, size)
+    assert choices == [(kernel, False)] * 3
 
 
 @pytest.mark.parametrize("channels", [2, 32])
@@ -107,9 +119,17 @@ def test_a_bad_pixel_reaches_only_its_taps_of_the_weight_gradient(bad, channels)
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (2, 2), (1, 1)])
 @pytest.mark.parametrize(("ins", "outs"), [(34, 40), (18, 17), (33, 64)])
-def test_bfloat16_in_pairs_of_channels_and_of_pixels(ins, outs, size, stride):
+def test_bfloat16_in_pairs_of_channels_and_of_pixels(ins, outs, size, stride, choices):
     with conv_kernel("direct"):
         check_conv(ragged(8), ins, outs, size, stride, dtype=torch.bfloat16)
+    processor = Path("/proc/cpuinfo").read_text()
+    can = (
+        native.cpu_backend == "avx512"
+        and "AuthenticAMD" in processor
+        and "avx512_bf16" in processor
+    )
+    # Forward pairs its inputs, the input gradient the outputs, and the weight gradient pixels.
+    assert choices == [("direct", can and even) for even in (ins % 2 == 0, outs % 2 == 0, True)]
 
 
 def test_a_pair_is_not_taken_for_a_denormal_float():

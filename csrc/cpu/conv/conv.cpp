@@ -1,37 +1,37 @@
-// The convolution and its weight gradient on the CPU: chooses a kernel, and lists its patches.
+// The convolution and its weight gradient on the CPU: chooses a kernel, and lists its squares.
 #include "cpu/conv/choice.h"
 
 namespace oslo {
 namespace {
 
-bool writes(const Pass& pass, const Patch& patch) {
+bool writes(const Pass& pass, const Square& square) {
   for (int q = 0; q < pass.target_planes; ++q) {
-    for (int n = 0; n < kPatchPixels; ++n) {
-      if (patch.targets(pass, q)[n / kPatch * kTileWidth + n % kPatch] >= 0) return true;
+    for (int n = 0; n < kSquarePixels; ++n) {
+      if (square.targets(pass, q)[n / kSquare * kTileWidth + n % kSquare] >= 0) return true;
     }
   }
   return false;
 }
 
 // Those that write something. `rows` is how many rows the pass writes, or 0 if that is not known.
-Patches patches_of(const Pass& pass, int batch, int64_t rows) {
+Squares squares_of(const Pass& pass, int batch, int64_t rows) {
   const bool full = rows == int64_t{pass.tiles} * pass.target_planes * kTilePixels;
-  Patches patches;
-  patches.reserve(size_t(batch) * pass.tiles * (kTilePixels / kPatchPixels));
+  Squares squares;
+  squares.reserve(size_t(batch) * pass.tiles * (kTilePixels / kSquarePixels));
   for (int tile = 0; tile < pass.tiles; ++tile) {
-    for (int16_t y = 0; y < kTileHeight; y += kPatch) {
-      for (int16_t x = 0; x < kTileWidth; x += kPatch) {
-        if (full || writes(pass, {0, tile, y, x})) patches.push_back({0, tile, y, x});
+    for (int16_t y = 0; y < kTileHeight; y += kSquare) {
+      for (int16_t x = 0; x < kTileWidth; x += kSquare) {
+        if (full || writes(pass, {0, tile, y, x})) squares.push_back({0, tile, y, x});
       }
     }
   }
-  const size_t each = patches.size();
+  const size_t each = squares.size();
   for (int sample = 1; sample < batch; ++sample) {
     for (size_t n = 0; n < each; ++n) {
-      patches.push_back({sample, patches[n].tile, patches[n].y, patches[n].x});
+      squares.push_back({sample, squares[n].tile, squares[n].y, squares[n].x});
     }
   }
-  return patches;
+  return squares;
 }
 
 // Waking a thread costs about as much as this many cycles of work.
@@ -72,37 +72,38 @@ Step with_means(Step step, Dtype dtype, const Context& context) {
 template <>
 void run<kIsa>(const ConvArgs& args, const Context& given) {
   const ConvStep step = with_means(args.steps[0], args.dtype, given);
-  const Choice choice =
+  const CpuChoice choice = last_cpu_choice =
       choose_kernel(args.kernel, args.dtype, step.pass, step.weight, step.out, false);
   const Context context = with_useful_threads(given, choice.cycles);
   ask_for_huge_pages(step.out, args.dtype);
-  if (choice.kernel == Kernel::thin) {
+  if (choice.kernel == CpuKernel::thin) {
     thin_conv(step, args.dtype, context);
   } else {
-    Patches patches = patches_of(step.pass, step.x.batch, step.out.rows);
-    if (choice.kernel == Kernel::winograd)
-      patches = winograd_conv(step, args.dtype, patches, context);
-    direct_conv(step, args.dtype, patches, context);
+    Squares squares = squares_of(step.pass, step.x.batch, step.out.rows);
+    if (choice.kernel == CpuKernel::winograd)
+      squares = winograd_conv(step, args.dtype, squares, context);
+    direct_conv(step, args.dtype, squares, context);
   }
   for (size_t n = 1; n < args.steps.size(); ++n) {
     const ConvStep seam = with_means(args.steps[n], args.dtype, context);
-    direct_conv(seam, args.dtype, patches_of(seam.pass, seam.x.batch, 0), context);
+    direct_conv(seam, args.dtype, squares_of(seam.pass, seam.x.batch, 0), context);
   }
 }
 
 template <>
 void run<kIsa>(const WeightGradArgs& args, const Context& given) {
   const WeightGradStep step = with_means(args.step, args.dtype, given);
-  const Choice choice =
+  const CpuChoice choice = last_cpu_choice =
       choose_kernel(args.kernel, args.dtype, step.pass, step.grad_weight, step.grad_out, true);
   const Context context = with_useful_threads(given, choice.cycles);
   const Weight& grad = step.grad_weight;
   ask_for_huge_pages(grad.data, grad.out_channels * grad.out_stride * element_bytes(grad.dtype));
-  if (choice.kernel == Kernel::thin && thin_weight_grad(step, args.dtype, context)) return;
-  const Patches patches = patches_of(step.pass, step.x.batch, step.grad_out.rows);
-  if (choice.kernel == Kernel::winograd && winograd_weight_grad(step, args.dtype, patches, context))
+  if (choice.kernel == CpuKernel::thin && thin_weight_grad(step, args.dtype, context)) return;
+  const Squares squares = squares_of(step.pass, step.x.batch, step.grad_out.rows);
+  if (choice.kernel == CpuKernel::winograd &&
+      winograd_weight_grad(step, args.dtype, squares, context))
     return;
-  direct_weight_grad(step, args.dtype, patches, context);
+  direct_weight_grad(step, args.dtype, squares, context);
 }
 
 }  // namespace oslo

@@ -9,7 +9,7 @@ namespace oslo {
 inline namespace OSLO_ISA {
 namespace {
 
-constexpr int kGroupPatches = 8;
+constexpr int kGroupSquares = 8;
 
 template <class T>
 void widen_sources(PixelList& pixels, int reads, int ins, float* wide) {
@@ -67,7 +67,7 @@ void convolve_slab(const ConvStep& step, const Stencil& stencil, PixelList& pixe
 }
 
 template <class T, bool kPaired>
-void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const Context& context) {
+void convolve(const ConvStep& step, Dtype dtype, const Squares& squares, const Context& context) {
   using A = Accumulator<T>;
   const Weight& w = step.weight;
   const Stencil stencil(step.pass);
@@ -76,8 +76,8 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
   const int64_t slab_size = int64_t{w.taps} * ins * kSlab<A>;
 
   // With few pixels, each slab is packed where it is used, and never leaves the cache.
-  const bool few = patches.size() <= 4 * kGroupPatches && slabs >= context.threads;
-  const Schedule schedule(patches.size(), few ? patches.size() : kGroupPatches, 1, slabs,
+  const bool few = squares.size() <= 4 * kGroupSquares && slabs >= context.threads;
+  const Schedule schedule(squares.size(), few ? squares.size() : kGroupSquares, 1, slabs,
                           context.threads);
   const int most = schedule.largest_group();
   const Buffers<A> weights(context, few ? schedule.threads : slabs, slab_size);
@@ -87,7 +87,7 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
     if constexpr (kPaired) pair_rows(packed, int64_t{w.taps} * ins, kSlab<A>, kSlab<A>);
   };
   const Buffers<float> wide(context, kWidened ? schedule.threads : 0,
-                            int64_t{reads} * most * kPatchPixels * ins);
+                            int64_t{reads} * most * kSquarePixels * ins);
 #pragma omp parallel num_threads(schedule.threads)
   {
     const int thread = omp_get_thread_num();
@@ -98,8 +98,8 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
     PixelList pixels(step.pass, stencil, dtype, most, Sources::of(step), step.out, step.residual);
     Prefetcher prefetcher(step.pass, dtype, step.x, step.out, step.residual);
     schedule.share_out([&](int64_t group, Range share) {
-      pixels.fill(patches, schedule.group(group));
-      prefetcher.start(patches, schedule.group(group + 1),
+      pixels.fill(squares, schedule.group(group));
+      prefetcher.start(squares, schedule.group(group + 1),
                        share.size() * step.pass.target_planes * ceil_div(pixels.size(), kTileRows));
       if constexpr (kWidened) widen_sources<T>(pixels, reads, ins, wide[thread]);
       for (int slab = share.begin; slab < share.end; ++slab) {
@@ -113,13 +113,13 @@ void convolve(const ConvStep& step, Dtype dtype, const Patches& patches, const C
 
 }  // namespace
 
-void direct_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
+void direct_conv(const ConvStep& step, Dtype dtype, const Squares& squares,
                  const Context& context) {
-  if (patches.empty()) return;
+  if (squares.empty()) return;
   visit_floating(dtype, [&](auto element) {
     using T = decltype(element);
     const bool paired = multiplies_pairs(dtype, step.weight, false);
-    (paired ? convolve<T, kCanPair<T>> : convolve<T, false>)(step, dtype, patches, context);
+    (paired ? convolve<T, kCanPair<T>> : convolve<T, false>)(step, dtype, squares, context);
   });
 }
 

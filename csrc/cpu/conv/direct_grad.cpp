@@ -9,7 +9,7 @@ namespace oslo {
 inline namespace OSLO_ISA {
 namespace {
 
-constexpr int kGroupPatches = 8, kGroupPixels = kGroupPatches * kPatchPixels;
+constexpr int kGroupSquares = 8, kGroupPixels = kGroupSquares * kSquarePixels;
 
 // Adds inputs^T grads to `sums`, whose row for (term, input channel) is (tap, input channel).
 template <bool kPaired, class A>
@@ -65,13 +65,13 @@ __attribute__((noinline)) void copy_inputs(const std::vector<Stencil::Term>& ter
 }
 
 template <class T, bool kPaired>
-void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
+void weight_grad(const WeightGradStep& step, Dtype dtype, const Squares& squares,
                  const Context& context) {
   using A = Accumulator<T>;
   const Weight& w = step.grad_weight;
   const Stencil stencil(step.pass);
   const int ins = w.in_channels;
-  const PartialSums<A> sums(w, patches.size(), context);
+  const PartialSums<A> sums(w, squares.size(), context);
   size_t most_terms = 0;
   for (const auto& terms : stencil.terms) most_terms = std::max(most_terms, terms.size());
   const int64_t stride = odd_lines<A>(most_terms * ins + 2 * kTileRows);
@@ -79,12 +79,12 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
   sums.compute([&](int part, Range range, Range share) {
     A* const grads = buffers[omp_get_thread_num()];
     A* const inputs = grads + kGroupPixels * kSlab<A>;
-    PixelList pixels(step.pass, stencil, dtype, kGroupPatches, Sources::of(step), step.grad_out);
+    PixelList pixels(step.pass, stencil, dtype, kGroupSquares, Sources::of(step), step.grad_out);
     Prefetcher prefetcher(step.pass, dtype, step.x, step.grad_out);
-    for (int64_t first = range.begin; first < range.end; first += kGroupPatches) {
-      const int64_t end = std::min(first + kGroupPatches, range.end);
-      pixels.fill(patches, {first, end});
-      prefetcher.start(patches, {end, std::min(end + kGroupPatches, range.end)},
+    for (int64_t first = range.begin; first < range.end; first += kGroupSquares) {
+      const int64_t end = std::min(first + kGroupSquares, range.end);
+      pixels.fill(squares, {first, end});
+      prefetcher.start(squares, {end, std::min(end + kGroupSquares, range.end)},
                        share.size() * ceil_div(w.taps * ins, kTileRows));
       for (int q = 0; q < step.pass.target_planes; ++q) {
         const void* const* const targets = pixels.targets().rows() + q * pixels.capacity();
@@ -107,12 +107,12 @@ void weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches
 
 }  // namespace
 
-void direct_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
+void direct_weight_grad(const WeightGradStep& step, Dtype dtype, const Squares& squares,
                         const Context& context) {
   visit_floating(dtype, [&](auto element) {
     using T = decltype(element);
     const bool paired = multiplies_pairs(dtype, step.grad_weight, true);
-    (paired ? weight_grad<T, kCanPair<T>> : weight_grad<T, false>)(step, dtype, patches, context);
+    (paired ? weight_grad<T, kCanPair<T>> : weight_grad<T, false>)(step, dtype, squares, context);
   });
 }
 

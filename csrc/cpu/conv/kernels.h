@@ -1,5 +1,5 @@
-// The CPU convolution kernels, and the unit of work that most of them share: a patch of 4 x 4
-// places.
+// The CPU convolution kernels, and the unit of work that most of them share: a square of 4 x 4
+// spots.
 #pragma once
 
 #include <vector>
@@ -10,11 +10,11 @@
 namespace oslo {
 inline namespace OSLO_ISA {
 
-constexpr int kPatch = 4, kPatchPixels = kPatch * kPatch;
+constexpr int kSquare = 4, kSquarePixels = kSquare * kSquare;
 
-struct Patch {
+struct Square {
   int sample, tile;
-  int16_t y, x;  // of its first place in the tile
+  int16_t y, x;  // of its first spot in the tile
 
   // Rows of these are kHaloWidth and kTileWidth apart.
   const int32_t* sources(const Pass& pass, int plane) const {
@@ -23,12 +23,12 @@ struct Patch {
   const int32_t* targets(const Pass& pass, int plane) const {
     return pass.outputs(tile, plane) + y * kTileWidth + x;
   }
-  bool is_beside(const Patch& left) const {
-    return sample == left.sample && tile == left.tile && y == left.y && x == left.x + kPatch;
+  bool is_beside(const Square& left) const {
+    return sample == left.sample && tile == left.tile && y == left.y && x == left.x + kSquare;
   }
 };
 
-using Patches = std::vector<Patch>;
+using Squares = std::vector<Square>;
 
 // What a pass reads: a signal, and the means that are numbered after its rows.
 struct Sources {
@@ -107,18 +107,18 @@ OSLO_INLINE void visit_narrow(Dtype dtype, Function&& function) {
   function(float{});
 }
 
-void direct_conv(const ConvStep& step, Dtype dtype, const Patches& patches, const Context& context);
+void direct_conv(const ConvStep& step, Dtype dtype, const Squares& squares, const Context& context);
 
-void direct_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
+void direct_weight_grad(const WeightGradStep& step, Dtype dtype, const Squares& squares,
                         const Context& context);
 
-// Returns the patches that read a value too large for it, or far larger than others near it.
+// Returns the squares that read a value too large for it, or far larger than others near it.
 // Their outputs are left wrong.
-Patches winograd_conv(const ConvStep& step, Dtype dtype, const Patches& patches,
+Squares winograd_conv(const ConvStep& step, Dtype dtype, const Squares& squares,
                       const Context& context);
 
 // Returns false, and leaves the gradient wrong, if it met a value too large for it.
-bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
+bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Squares& squares,
                           const Context& context);
 
 void thin_conv(const ConvStep& step, Dtype dtype, const Context& context);

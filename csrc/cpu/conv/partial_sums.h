@@ -10,7 +10,7 @@ inline namespace OSLO_ISA {
 template <class A>
 class PartialSums {
  public:
-  // An item is a patch or a tile.
+  // An item is a square or a tile.
   PartialSums(const Weight& weight, int64_t items, const Context& context)
       : weight_(weight),
         items_(items),

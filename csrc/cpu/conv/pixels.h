@@ -1,4 +1,4 @@
-// What the direct kernels work on: the pixels of a few patches that write something, listed without
+// What the direct kernels work on: the pixels of a few squares that write something, listed without
 // gaps, with the address of every row that they read.
 #pragma once
 
@@ -9,7 +9,7 @@
 namespace oslo {
 inline namespace OSLO_ISA {
 
-// A pass as lists. A read is a window place of a source plane; a term takes one through a tap.
+// A pass as lists. A read is a window spot of a source plane; a term takes one through a tap.
 struct Stencil {
   struct Read {
     int plane, cell;
@@ -24,14 +24,14 @@ struct Stencil {
 
   explicit Stencil(const Pass& pass) : terms(pass.target_planes) {
     for (int p = 0; p < pass.source_planes; ++p) {
-      for (int place = 0; place < kWindow; ++place) {
+      for (int spot = 0; spot < kWindow; ++spot) {
         const int before = term_count;
         for (int q = 0; q < pass.target_planes; ++q) {
-          if (pass.tap(q, p, place) < 0) continue;
-          terms[q].push_back({int(reads.size()), pass.tap(q, p, place)});
+          if (pass.tap(q, p, spot) < 0) continue;
+          terms[q].push_back({int(reads.size()), pass.tap(q, p, spot)});
           ++term_count;
         }
-        if (term_count > before) reads.push_back({p, place / 3 * kHaloWidth + place % 3});
+        if (term_count > before) reads.push_back({p, spot / 3 * kHaloWidth + spot % 3});
       }
     }
   }
@@ -40,13 +40,13 @@ struct Stencil {
 class PixelList {
  public:
   // `written` and `residual` are indexed by the pass's targets.
-  PixelList(const Pass& pass, const Stencil& stencil, Dtype dtype, int most_patches,
+  PixelList(const Pass& pass, const Stencil& stencil, Dtype dtype, int most_squares,
             const Sources& read, const Rows& written, const Rows& residual = {})
       : pass_(pass),
         stencil_(stencil),
         read_(read),
         dtype_(dtype),
-        capacity_(most_patches * kPatchPixels + kTileRows),
+        capacity_(most_squares * kSquarePixels + kTileRows),
         zeros_(read.x.channels),
         sources_(stencil.reads.size() * capacity_),
         targets_(written, residual, dtype, pass.target_planes * capacity_) {}
@@ -59,17 +59,17 @@ class PixelList {
   const void** sources(int read) { return &sources_[read * capacity_]; }
   const void* zeros() const { return zeros_.data(); }
 
-  void fill(const Patches& patches, Range range) {
+  void fill(const Squares& squares, Range range) {
     size_ = 0;
     for (int64_t n = range.begin; n < range.end; ++n) {
-      const Patch& patch = patches[n];
-      if (n + 1 < range.end && patches[n + 1].is_beside(patch) && is_full<kTileWidth>(patch)) {
-        append<kPatch, kTileWidth>(patch, 0, 0);
+      const Square& square = squares[n];
+      if (n + 1 < range.end && squares[n + 1].is_beside(square) && is_full<kTileWidth>(square)) {
+        append<kSquare, kTileWidth>(square, 0, 0);
         ++n;
-      } else if (is_full<kPatch>(patch)) {
-        append<kPatch, kPatch>(patch, 0, 0);
+      } else if (is_full<kSquare>(square)) {
+        append<kSquare, kSquare>(square, 0, 0);
       } else {
-        append_some(patch);
+        append_some(square);
       }
     }
     for (size_t read = 0; read < stencil_.reads.size(); ++read) {
@@ -80,38 +80,38 @@ class PixelList {
 
  private:
   template <int kWidth>
-  bool is_full(const Patch& patch) const {
+  bool is_full(const Square& square) const {
     int32_t signs = 0;
-    for (int y = 0; y < kPatch; ++y) {
-      for (int x = 0; x < kWidth; ++x) signs |= patch.targets(pass_, 0)[y * kTileWidth + x];
+    for (int y = 0; y < kSquare; ++y) {
+      for (int x = 0; x < kWidth; ++x) signs |= square.targets(pass_, 0)[y * kTileWidth + x];
     }
     return signs >= 0;
   }
 
-  void append_some(const Patch& patch) {
-    for (int y = 0; y < kPatch; ++y) {
-      for (int x = 0; x < kPatch; ++x) {
+  void append_some(const Square& square) {
+    for (int y = 0; y < kSquare; ++y) {
+      for (int x = 0; x < kSquare; ++x) {
         bool writes = false;
         for (int q = 0; q < pass_.target_planes; ++q) {
-          writes |= patch.targets(pass_, q)[y * kTileWidth + x] >= 0;
+          writes |= square.targets(pass_, q)[y * kTileWidth + x] >= 0;
         }
-        if (writes) append<1, 1>(patch, y, x);
+        if (writes) append<1, 1>(square, y, x);
       }
     }
   }
 
   template <int kHeight, int kWidth>
-  void append(const Patch& patch, int top, int left) {
-    const RowAddresses addresses(read_, dtype_, patch.sample, zeros());
+  void append(const Square& square, int top, int left) {
+    const RowAddresses addresses(read_, dtype_, square.sample, zeros());
     const void** to = sources(0) + size_;
     for (const auto [plane, cell] : stencil_.reads) {
-      const int32_t* const cells = patch.sources(pass_, plane) + top * kHaloWidth + left + cell;
+      const int32_t* const cells = square.sources(pass_, plane) + top * kHaloWidth + left + cell;
       addresses.write<kHeight, kWidth>(cells, kHaloWidth, to);
       to += capacity_;
     }
     for (int q = 0; q < pass_.target_planes; ++q) {
-      const int32_t* const rows = patch.targets(pass_, q) + top * kTileWidth + left;
-      targets_.write<kHeight, kWidth>(patch.sample, rows, q * capacity_ + size_);
+      const int32_t* const rows = square.targets(pass_, q) + top * kTileWidth + left;
+      targets_.write<kHeight, kWidth>(square.sample, rows, q * capacity_ + size_);
     }
     size_ += kHeight * kWidth;
   }

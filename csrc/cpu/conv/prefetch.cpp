@@ -12,9 +12,9 @@ const char** Prefetcher::append(int64_t count) {
 
 // `count` is a multiple of kRun.
 void Prefetcher::add(const Rows& signal, int sample, const int32_t* rows, int count) {
-  constexpr int kRun = 4, kCachedBytes = 256 << 10;
+  constexpr int kRun = 4;
   const int bytes = signal.channels * element_bytes(dtype_), lines = ceil_div(bytes, kCacheLine);
-  if (int64_t{signal.batch} * signal.rows * bytes < kCachedBytes) return;
+  if (int64_t{signal.batch} * signal.rows * bytes < Caches::get().second / 2) return;
   const RowAddresses addresses(signal, dtype_, sample, signal.data);
   if (bytes * kRun <= kCacheLine) {  // neighbours are likely to share a line
     const char** const to = append(count / kRun);
@@ -34,7 +34,7 @@ void Prefetcher::add(const Rows& signal, int sample, const int32_t* rows, int co
   }
 }
 
-void Prefetcher::add_strip(const Patch& first, int height) {
+void Prefetcher::add_strip(const Square& first, int height) {
   for (int p = 0; p < pass_.source_planes; ++p) {
     add(read_, first.sample, pass_.halo(first.tile, p) + first.y * kHaloWidth,
         (height + 2) * kHaloWidth);
@@ -46,12 +46,12 @@ void Prefetcher::add_strip(const Patch& first, int height) {
   }
 }
 
-void Prefetcher::start(const Patches& patches, Range range, int64_t steps) {
+void Prefetcher::start(const Squares& squares, Range range, int64_t steps) {
   size_ = taken_ = 0;
   for (int64_t n = range.begin; n < range.end;) {
-    const Patch& first = patches[n];
-    while (n < range.end && patches[n].tile == first.tile && patches[n].sample == first.sample) ++n;
-    add_strip(first, patches[n - 1].y + kPatch - first.y);
+    const Square& first = squares[n];
+    while (n < range.end && squares[n].tile == first.tile && squares[n].sample == first.sample) ++n;
+    add_strip(first, squares[n - 1].y + kSquare - first.y);
   }
   each_ = ceil_div(size_, steps);
 }

@@ -16,8 +16,8 @@ class Prefetcher {
              const Rows& residual = {})
       : pass_(pass), dtype_(dtype), read_(read), written_(written), residual_(residual) {}
 
-  // Spreads the rows of these patches over the next `steps` calls of `take`.
-  void start(const Patches& patches, Range range, int64_t steps);
+  // Spreads the rows of these squares over the next `steps` calls of `take`.
+  void start(const Squares& squares, Range range, int64_t steps);
 
   // Likewise one whole tile, counted through all samples.
   void start_tile(int64_t index, int64_t steps);
@@ -33,7 +33,7 @@ class Prefetcher {
 
  private:
   const char** append(int64_t count);
-  void add_strip(const Patch& first, int height);
+  void add_strip(const Square& first, int height);
   void add(const Rows& signal, int sample, const int32_t* rows, int count);
 
   const Pass& pass_;

@@ -1,4 +1,4 @@
-// How threads share a layer: its patches are cut into groups, and its output channels into slabs.
+// How threads share a layer: its squares are cut into groups, and its output channels into slabs.
 #pragma once
 
 #include "cpu/threads.h"
@@ -6,26 +6,26 @@
 namespace oslo {
 inline namespace OSLO_ISA {
 
-// A task is one group of patches and one share of the slabs. Slabs are only shared out where there
+// A task is one group of squares and one share of the slabs. Slabs are only shared out where there
 // are fewer groups than threads.
 struct Schedule {
-  int64_t patches, groups;
+  int64_t squares, groups;
   int slabs, shares, threads, step;
 
-  // Groups hold a multiple of `step` patches, up to `most` rounded up to one.
-  Schedule(int64_t patches, int most, int step, int slabs, int threads)
-      : patches(patches),
-        groups(ceil_div(patches, round_up(most, step))),
+  // Groups hold a multiple of `step` squares, up to `most` rounded up to one.
+  Schedule(int64_t squares, int most, int step, int slabs, int threads)
+      : squares(squares),
+        groups(ceil_div(squares, round_up(most, step))),
         slabs(slabs),
         shares(int(std::clamp<int64_t>(threads / groups, 1, slabs))),
         threads(threads),
         step(step) {
-    groups = std::min(round_up(groups, threads / shares), ceil_div(patches, step));
+    groups = std::min(round_up(groups, threads / shares), ceil_div(squares, step));
   }
 
-  int largest_group() const { return int(ceil_div(ceil_div(patches, step), groups)) * step; }
+  int largest_group() const { return int(ceil_div(ceil_div(squares, step), groups)) * step; }
   Range group(int64_t index) const {
-    return index < groups ? part_of(patches, index, groups, step) : Range{patches, patches};
+    return index < groups ? part_of(squares, index, groups, step) : Range{squares, squares};
   }
 
   // Calls task(group index, slabs) for each task. All threads of a parallel region call this.

@@ -1,6 +1,6 @@
 // The convolution for thin layers, in any stencil, in float32, bfloat16 and float16. A register
 // tile is four vectors of pixels by up to kMostOuts output channels, whose weights are broadcast.
-// It computes whole tiles, however few of their places are in use.
+// It computes whole tiles, however few of their spots are in use.
 #include "cpu/conv/thin.h"
 
 #include "cpu/conv/epilogue.h"
@@ -21,7 +21,7 @@ void gather(const Sources& read, int sample, const int32_t* table, Range channel
     return source_row<T>(read.x, read.mean_rows, sample, row) + channels.begin;
   };
   const int count = channels.size();
-  for (int cell = 0; cell < Shape::kCells; cell += kChunk) {
+  for (const int cell : Shape::kDownwards) {
     const auto row_at = [&](int i) { return table[Shape::kTableIndex[cell + i]]; };
     if (count == 1) {
       for (int i = 0; i < kChunk; ++i) {
@@ -82,7 +82,7 @@ template <class T>
 __attribute__((noinline)) void scatter(const ConvStep& step, const Targets& targets, Range outs,
                                        const float* sums) {
   const Epilogue<T> finish(step, targets, outs.begin);
-  for (int cell = 0; cell < kTilePixels; cell += kChunk) {
+  for (const int cell : Core::kDownwards) {
     Floats block[kChunk];
     OSLO_UNROLLED
     for (int i = 0; i < kChunk; ++i) {

@@ -27,7 +27,19 @@ struct Image {
     return index;
   }();
 
-  // The cell at which the tile's nth vector of pixels starts, for the first place of the window.
+  // The first cell of each vector, from the top of the tile down. A face's lines often lie a power
+  // of two apart, and a whole column of them would not stay in one set of the cache.
+  static constexpr auto kDownwards = [] {
+    std::array<int16_t, ceil_div(kCells, kChunk)> cells{};
+    for (int y = 0, n = 0; y < kHeight; ++y) {
+      for (int cell = y; cell < kCells; cell += kHeight) {
+        if (cell % kChunk == 0) cells[n++] = cell;
+      }
+    }
+    return cells;
+  }();
+
+  // The cell at which the tile's nth vector of pixels starts, for the first spot of the window.
   static constexpr int vector_start(int n) {
     return n * kChunk / kTileHeight * kHeight + n * kChunk % kTileHeight;
   }
@@ -52,8 +64,8 @@ class Products {
   Products(const Pass& pass, int target_plane, int ins) {
     for (int in = 0; in < ins; ++in) {
       for (int n = 0; n < pass.source_planes * kWindow; ++n) {
-        const int p = n / kWindow, place = n % kWindow, tap = pass.tap(target_plane, p, place);
-        const int image = p * kChunk + in % kChunk, cell = place % 3 * Halo::kHeight + place / 3;
+        const int p = n / kWindow, spot = n % kWindow, tap = pass.tap(target_plane, p, spot);
+        const int image = p * kChunk + in % kChunk, cell = spot % 3 * Halo::kHeight + spot / 3;
         if (tap >= 0) list_.push_back({image * Halo::kStride + cell, in, tap});
       }
     }

@@ -1,6 +1,6 @@
 // The Winograd weight gradient, F(3 x 3, 4 x 4), for 3 x 3 windows in float32, bfloat16 and
-// float16. For a group of patches it transforms the inputs, and then one slab of the output
-// gradient at a time. Each chunk of inputs takes 36 products (inputs x patches) (patches x slab),
+// float16. For a group of squares it transforms the inputs, and then one slab of the output
+// gradient at a time. Each chunk of inputs takes 36 products (inputs x squares) (squares x slab),
 // which are transformed to nine taps at once: sums at all 36 points would not fit in the cache.
 #include <atomic>
 #include <numeric>
@@ -17,20 +17,20 @@ constexpr int kColumns = kSlab<float>, kStep = kLanes<float>;
 constexpr int kDepth = std::lcm(kTileRows, kStep);  // of a chunk: whole tiles and whole vectors
 constexpr int64_t kProductsStride = odd_lines<float>(kDepth * kColumns);
 
-// More patches pay better for the way back to taps; fewer keep a narrow layer inside L2.
-constexpr int group_patches(int ins) { return ins <= 32 ? 32 : ins < 256 ? 48 : 64; }
+// More squares pay better for the way back to taps; fewer keep a narrow layer inside L2.
+constexpr int group_squares(int ins) { return ins <= 32 ? 32 : ins < 256 ? 48 : 64; }
 
-// Writes (points, patches, kColumns), and returns whether all that it read is tame.
+// Writes (points, squares, kColumns), and returns whether all that it read is tame.
 template <class T>
-__attribute__((noinline)) bool transform_grads(const WeightGradStep& step, const Patch* patches,
+__attribute__((noinline)) bool transform_grads(const WeightGradStep& step, const Square* squares,
                                                int count, int q, int channel, int columns,
                                                float* points, int64_t stride) {
   const Rows grad = step.grad_out;
   bool tame = true;
   for (int n = 0; n < count; ++n) {
-    const int32_t* const targets = patches[n].targets(step.pass, q);
-    const T* const first = grad.row<T>(patches[n].sample, 0) + channel;
-    Floats squares[2] = {};
+    const int32_t* const targets = squares[n].targets(step.pass, q);
+    const T* const first = grad.row<T>(squares[n].sample, 0) + channel;
+    Floats energy[2] = {};
     for (int column = 0; column < columns; column += kStep) {
       const int lanes = std::min(kStep, columns - column);
 
@@ -39,12 +39,12 @@ __attribute__((noinline)) bool transform_grads(const WeightGradStep& step, const
             const int row = targets[y * kTileWidth + x];
             const Floats value =
                 row < 0 ? Floats{} : load(first + row * grad.row_stride + column, lanes);
-            squares[y % 2] += value * value;
+            energy[y % 2] += value * value;
             return value;
           },
           PointWriter{points + n * kColumns + column, stride});
     }
-    tame &= is_tame(lane_sum(squares[0] + squares[1]));
+    tame &= is_tame(lane_sum(energy[0] + energy[1]));
   }
   return tame;
 }
@@ -74,7 +74,7 @@ __attribute__((noinline)) void multiply(const float* inputs, int64_t inputs_stri
   });
 }
 
-// `taps` gives each window place's sums for these inputs, or null.
+// `taps` gives each window spot's sums for these inputs, or null.
 __attribute__((noinline)) void add_taps(const float* products, int ins, int columns,
                                         float* const* taps) {
   for (int in = 0; in < ins; ++in) {
@@ -93,13 +93,13 @@ __attribute__((noinline)) void add_taps(const float* products, int ins, int colu
 
 }  // namespace
 
-bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches& patches,
+bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Squares& squares,
                           const Context& context) {
   const Pass& pass = step.pass;
   const Weight& w = step.grad_weight;
   const int ins = w.in_channels;
-  const PartialSums<float> sums(w, patches.size(), context);
-  const int most = std::min<int64_t>(sums.largest_part(), group_patches(ins));
+  const PartialSums<float> sums(w, squares.size(), context);
+  const int most = std::min<int64_t>(sums.largest_part(), group_squares(ins));
   const InputLayout layout(ins, kDepth, most);
   const int64_t grads_stride = odd_lines<float>(most * kColumns);
   const int64_t size =
@@ -121,12 +121,12 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
       return Range{range.begin + group.begin, range.begin + group.end};
     };
     for (int index = 0; index < groups && tame; ++index) {
-      const Patch* const first = &patches[group_at(index).begin];
+      const Square* const first = &squares[group_at(index).begin];
       const int count = group_at(index).size();
       for (int n = 0; n < count; ++n) {
         if (transform_input(first[n], inputs, n) == Values::too_large) tame = false;
       }
-      prefetcher.start(patches, group_at(index + 1),
+      prefetcher.start(squares, group_at(index + 1),
                        share.size() * layout.chunks * w.taps / kWindow * kPoints);
       for (int q = 0; q < pass.target_planes; ++q) {
         for (int slab = share.begin; slab < share.end; ++slab) {
@@ -145,9 +145,9 @@ bool winograd_weight_grad(const WeightGradStep& step, Dtype dtype, const Patches
               multiply(inputs + layout.offset(p, chunk), layout.stride, some.size(), grads,
                        grads_stride, columns, count, used, products, prefetcher);
               float* taps[kWindow];
-              for (int place = 0; place < kWindow; ++place) {
-                const int64_t tap = pass.tap(q, p, place);
-                taps[place] =
+              for (int spot = 0; spot < kWindow; ++spot) {
+                const int64_t tap = pass.tap(q, p, spot);
+                taps[spot] =
                     tap < 0 ? nullptr : sums.slab(part, slab) + (tap * ins + some.begin) * kColumns;
               }
               add_taps(products, some.size(), columns, taps);

@@ -1,4 +1,4 @@
-// Gathers a patch's 6 x 6 window in place and transforms it, one vector of channels at a time.
+// Gathers a square's 6 x 6 window in place and transforms it, one vector of channels at a time.
 #include "cpu/conv/winograd_transforms.h"
 
 namespace oslo {
@@ -7,19 +7,19 @@ namespace {
 
 constexpr int kStep = kLanes<float>;
 
-// The largest ratio of the sum of squares in an even window to that in any of its quarters.
+// The largest ratio of an even window's energy to that of any of its quarters.
 constexpr float kMostUneven = 1e3f;
 
-// Adds the squares of the values in each 3 x 3 quarter of the window to `squares`.
+// Adds each value, squared, to the `energy` of its 3 x 3 quarter of the window.
 template <class T, bool kWhole>
 __attribute__((noinline)) void transform_window(const void* const* rows, int64_t channel, int count,
                                                 float* to, int64_t stride,
-                                                Floats* __restrict squares) {
+                                                Floats* __restrict energy) {
   transform<InputsToPoints>(
       [&](int y, int x) OSLO_INLINE_LAMBDA {
         const T* const from = static_cast<const T*>(rows[y * kSpan + x]) + channel;
         const Floats value = kWhole ? load(from) : load(from, count);
-        squares[y / 3 * 2 + x / 3] += value * value;
+        energy[y / 3 * 2 + x / 3] += value * value;
         return value;
       },
       PointWriter{to, stride});
@@ -33,9 +33,9 @@ bool is_absent(const int32_t* cells, int quarter) {
 }
 
 // A quarter that has no pixels is not compared. One that is left alone could hide anything.
-OSLO_INLINE Values kind_of(const Floats* squares, const int32_t* cells) {
+OSLO_INLINE Values kind_of(const Floats* energy, const int32_t* cells) {
   float sums[4];
-  for (int quarter = 0; quarter < 4; ++quarter) sums[quarter] = lane_sum(squares[quarter]);
+  for (int quarter = 0; quarter < 4; ++quarter) sums[quarter] = lane_sum(energy[quarter]);
   const float all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
   if (!is_tame(all)) return Values::too_large;
   for (int quarter = 0, absent = 0; quarter < 4; ++quarter) {
@@ -51,17 +51,17 @@ InputTransform::InputTransform(const Pass& pass, const Sources& read, Dtype dtyp
                                const InputLayout& layout)
     : pass_(pass), read_(read), dtype_(dtype), layout_(layout), zeros_(layout.channels) {}
 
-Values InputTransform::operator()(const Patch& patch, float* points, int slot) {
+Values InputTransform::operator()(const Square& square, float* points, int slot) {
   Values worst = Values::even;
-  const RowAddresses addresses(read_, dtype_, patch.sample, zeros_.data());
+  const RowAddresses addresses(read_, dtype_, square.sample, zeros_.data());
   for (int p = 0; p < pass_.source_planes; ++p) {
-    const int32_t* const cells = patch.sources(pass_, p);
+    const int32_t* const cells = square.sources(pass_, p);
     const void* rows[kPoints];
     for (int y = 0; y < kSpan; ++y) {
       addresses.write<4>(cells + y * kHaloWidth, rows + y * kSpan);
       addresses.write<2>(cells + y * kHaloWidth + 4, rows + y * kSpan + 4);
     }
-    Floats squares[4] = {};
+    Floats energy[4] = {};
     visit_narrow(dtype_, [&](auto element) {
       using T = decltype(element);
       for (int chunk = 0; chunk < layout_.chunks; ++chunk) {
@@ -71,11 +71,11 @@ Values InputTransform::operator()(const Patch& patch, float* points, int slot) {
           const int count = std::min<int>(kStep, range.end - channel);
           const auto window =
               count == kStep ? transform_window<T, true> : transform_window<T, false>;
-          window(rows, channel, count, to, layout_.stride, squares);
+          window(rows, channel, count, to, layout_.stride, energy);
         }
       }
     });
-    worst = std::max(worst, kind_of(squares, cells));
+    worst = std::max(worst, kind_of(energy, cells));
   }
   return worst;
 }

@@ -2,7 +2,7 @@
 //
 //   outputs = A^T [(G taps G^T) . (B^T inputs B)] A
 //
-// takes 36 products for a patch where the direct sum takes 144. The weight gradient uses the same
+// takes 36 products for a square where the direct sum takes 144. The weight gradient uses the same
 // 36 points through the adjoints of A^T and G. Every value here is a vector of channels.
 #pragma once
 
@@ -12,7 +12,7 @@
 namespace oslo {
 inline namespace OSLO_ISA {
 
-constexpr int kSpan = kPatch + 2, kPoints = kSpan * kSpan;
+constexpr int kSpan = kSquare + 2, kPoints = kSpan * kSpan;
 
 struct InputsToPoints {  // B^T
   static constexpr int kFrom = kSpan, kTo = kSpan;
@@ -52,7 +52,7 @@ struct PointsToTaps {  // G^T
 };
 
 struct PointsToOutputs {  // A^T
-  static constexpr int kFrom = kSpan, kTo = kPatch;
+  static constexpr int kFrom = kSpan, kTo = kSquare;
   static OSLO_INLINE void apply(const Floats* p, Floats* y) {
     const Floats sum1 = p[1] + p[2], difference1 = p[1] - p[2];
     const Floats sum2 = p[3] + p[4], difference2 = p[3] - p[4];
@@ -64,7 +64,7 @@ struct PointsToOutputs {  // A^T
 };
 
 struct OutputsToPoints {  // A
-  static constexpr int kFrom = kPatch, kTo = kSpan;
+  static constexpr int kFrom = kSquare, kTo = kSpan;
   static OSLO_INLINE void apply(const Floats* y, Floats* p) {
     const Floats even1 = y[0] + y[2], odd1 = y[1] + y[3];
     const Floats even2 = y[0] + 4 * y[2], odd2 = y[1] + 4 * y[3];
@@ -121,11 +121,11 @@ struct PointReader {
   }
 };
 
-// The transforms smear a NaN, an infinity or healpy's UNSEEN over a whole patch. The argument is
-// a sum of the squares of a patch's values.
-OSLO_INLINE bool is_tame(float squares) { return squares < 1e24f; }
+// The transforms smear a NaN, an infinity or healpy's UNSEEN over a whole square. The argument is
+// a square's energy: the sum of its values, each squared.
+OSLO_INLINE bool is_tame(float energy) { return energy < 1e24f; }
 
-// They also spread about 1e-6 of each value over the patch, which shows where one quarter of its
+// They also spread about 1e-6 of each value over the square, which shows where one quarter of its
 // inputs is far larger than another. Such inputs are uneven.
 enum class Values { even, uneven, too_large };
 
@@ -134,26 +134,26 @@ enum class Values { even, uneven, too_large };
 inline uint64_t points_in_use(const Pass& pass, int target_plane, int source_plane) {
   constexpr uint64_t kReach[3] = {0b011111, 0b011110, 0b111110};
   uint64_t points = 0;
-  for (int place = 0; place < kWindow; ++place) {
-    if (pass.tap(target_plane, source_plane, place) < 0) continue;
+  for (int spot = 0; spot < kWindow; ++spot) {
+    if (pass.tap(target_plane, source_plane, spot) < 0) continue;
     for (int y = 0; y < kSpan; ++y) {
-      if (kReach[place / 3] >> y & 1) points |= kReach[place % 3] << y * kSpan;
+      if (kReach[spot / 3] >> y & 1) points |= kReach[spot % 3] << y * kSpan;
     }
   }
   return points;
 }
 
-// The transformed inputs of a group of patches: (source planes, chunks, points, patches, depth).
+// The transformed inputs of a group of squares: (source planes, chunks, points, squares, depth).
 // A chunk is `depth` input channels, a multiple of kLanes<float>.
 struct InputLayout {
   int channels, depth, chunks;
   int64_t stride;
 
-  InputLayout(int channels, int depth, int patches)
+  InputLayout(int channels, int depth, int squares)
       : channels(channels),
         depth(depth),
         chunks(ceil_div(channels, depth)),
-        stride(odd_lines<float>(int64_t{patches} * depth)) {}
+        stride(odd_lines<float>(int64_t{squares} * depth)) {}
 
   int64_t offset(int plane, int chunk) const { return (plane * chunks + chunk) * kPoints * stride; }
   Range chunk(int index) const { return {index * depth, std::min((index + 1) * depth, channels)}; }
@@ -164,7 +164,7 @@ class InputTransform {
   InputTransform(const Pass& pass, const Sources& read, Dtype dtype, const InputLayout& layout);
 
   // Writes row `slot` of each matrix in `points`. Tells what kind of values it read.
-  Values operator()(const Patch& patch, float* points, int slot);
+  Values operator()(const Square& square, float* points, int slot);
 
  private:
   const Pass& pass_;

@@ -50,21 +50,21 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
         shared.halo[n % kIns][n / kIns] = read_source<T>(step, item.sample, row, first + n % kIns);
       }
       for (int n = threadIdx.x; n < kWindow * kIns * kOuts; n += kThreads) {
-        const int o = n % kOuts, i = n / kOuts % kIns, place = n / kOuts / kIns;
-        const int out = item.out_block * kOuts + o, tap = pass.tap(item.target_plane, plane, place);
+        const int o = n % kOuts, i = n / kOuts % kIns, spot = n / kOuts / kIns;
+        const int out = item.out_block * kOuts + o, tap = pass.tap(item.target_plane, plane, spot);
         const bool exists = tap >= 0 && out < weight.out_channels && first + i < weight.in_channels;
-        shared.weight[place][i][o / 8].lane[o % 8] =
+        shared.weight[spot][i][o / 8].lane[o % 8] =
             exists
                 ? load_parameter<T>(weight.data, weight.dtype, weight.offset(out, first + i, tap))
                 : 0;
       }
       __syncthreads();
-      for (int place = 0; place < kWindow; ++place) {
-        if (pass.tap(item.target_plane, plane, place) < 0) continue;
-        const int cell = (top + place / 3) * kHaloWidth + column + place % 3;
+      for (int spot = 0; spot < kWindow; ++spot) {
+        if (pass.tap(item.target_plane, plane, spot) < 0) continue;
+        const int cell = (top + spot / 3) * kHaloWidth + column + spot % 3;
 #pragma unroll 4
         for (int i = 0; i < kIns; ++i) {
-          const Pack<Wide, 8> factors = shared.weight[place][i][group];
+          const Pack<Wide, 8> factors = shared.weight[spot][i][group];
           OSLO_UNROLL
           for (int y = 0; y < 4; ++y) {
             const Wide value = shared.halo[i][cell + y * kHaloWidth];
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
   finish_outputs<T>(step, aligned, item.sample, rows, item.out_block * kOuts + 8 * group, sums);
 }
 
-// A block sums 64 by 16 channels over strips of 8 rows, and a thread 4 by 1 for all nine places.
+// A block sums 64 by 16 channels over strips of 8 rows, and a thread 4 by 1 for all nine spots.
 constexpr int kGradOuts = 64, kGradIns = 16, kStripRows = 8;
 
 template <class Wide>
@@ -122,10 +122,10 @@ __global__ void __launch_bounds__(kThreads)
         for (int x = 0; x < kTileWidth; ++x) {
           const Pack<Wide, 4> grads = shared.grad_out[y * kTileWidth + x][group];
           OSLO_UNROLL
-          for (int place = 0; place < kWindow; ++place) {
-            const Wide value = shared.halo[(y + place / 3) * kHaloWidth + x + place % 3][in];
+          for (int spot = 0; spot < kWindow; ++spot) {
+            const Wide value = shared.halo[(y + spot / 3) * kHaloWidth + x + spot % 3][in];
             OSLO_UNROLL
-            for (int o = 0; o < 4; ++o) sums[place][o] += value * grads.lane[o];
+            for (int o = 0; o < 4; ++o) sums[spot][o] += value * grads.lane[o];
           }
         }
       }

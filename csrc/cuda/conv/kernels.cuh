@@ -43,10 +43,10 @@ struct TapLists {
   TapLists() = default;
   explicit TapLists(const Pass& pass) {
     for (int n = 0; n < pass.target_planes * pass.source_planes * kWindow; ++n) {
-      const int place = n % kWindow, tap = pass.taps[n / kWindow][place];
+      const int spot = n % kWindow, tap = pass.taps[n / kWindow][spot];
       TapList& list = of_pair[n / kWindow];
       if (tap < 0) continue;
-      list.entries[list.count++] = {tap, (place / 3 * kHaloWidth + place % 3) * kChunkPieces};
+      list.entries[list.count++] = {tap, (spot / 3 * kHaloWidth + spot % 3) * kChunkPieces};
     }
   }
 };

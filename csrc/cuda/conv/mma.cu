@@ -88,8 +88,8 @@ __device__ __forceinline__ void add_whole_window(RunSums (&sums)[kWarpRows], con
   const PackedWeight& packed = params.packed;
   const char* own = packed.block(packed.index(item.out_block, 0, 0)) +
                     fragment_offset(0, 0, 0, threadIdx.x % 32);  // of tap 0, in the current slice
-  const auto weights_of = [&](int place, int step) {
-    const int tap = params.step.pass.tap(item.target_plane, 0, place);
+  const auto weights_of = [&](int spot, int step) {
+    const int tap = params.step.pass.tap(item.target_plane, 0, spot);
     return WeightStep::load(ptx::row_address(own, tap, kWeightBlockBytes), step);
   };
   WeightStep weights[3] = {weights_of(0, 0), weights_of(0, 1), {}};

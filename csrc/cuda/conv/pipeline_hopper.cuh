@@ -10,7 +10,7 @@ namespace oslo {
 constexpr int kWarpgroup = 128;
 constexpr int kMaxSharedBytes = 227 << 10;
 
-// A thread's place in a ring. Each stage has two mbarriers, "full" and "empty".
+// A thread's position in a ring. Each stage has two mbarriers, "full" and "empty".
 struct Ring {
   static constexpr int kBytesPerStage = 16;
 

@@ -1,8 +1,8 @@
 // The weight gradient on wgmma: sm_90a; bf16 and fp16.
 //
-// A block sums 64 output by 64 input channels, for all nine window places, over its share of the
+// A block sums 64 output by 64 input channels, for all nine window spots, over its share of the
 // tiles. Pixels are the depth of the product, so both operands are transposed. One warpgroup
-// gathers; each of three others has a row of the window. Its three places are one instruction,
+// gathers; each of three others has a row of the window. Its three spots are one instruction,
 // 192 wide, whose second and third chunks are the first one again, one and two cells further on.
 //
 // Shared memory: three stages of 256 cells of output gradient and 340 of halo, barriers; 224 KB.

@@ -1,6 +1,6 @@
 // The weight gradient on mma.sync tensor cores: sm_80 and later; bf16, fp16 and TF32.
 //
-// A block sums one chunk of output channels by one of input channels, for all nine window places,
+// A block sums one chunk of output channels by one of input channels, for all nine window spots,
 // over half tiles of 8 x 16 pixels. Each column of the window has four of its twelve warps, which
 // go down the halo and load each of its rows once for all three taps.
 //

@@ -21,7 +21,7 @@ MAX_PLANE_PAIRS, MAX_TAPS = 32, 127
 _BLOCKS_AT_ONCE = {"cpu": 512, "cuda": 65536}
 _PLANE_COST = 4.5  # gathering a source plane takes an H100 about as long as this many taps
 _LEAST_GAIN = 1.15  # another shape of block is tried only if it could be this much faster
-_CPU_PATCH = 4  # the CPU's kernels skip the empty squares of this size in a tile
+_CPU_SQUARE = 4  # the CPU's kernels skip the empty squares of this size in a tile
 
 
 class Pass(NamedTuple):
@@ -153,7 +153,7 @@ def _choose_block(
         if block.height > 1 or (terms.target_scale == 1 and count <= MAX_PLANE_PAIRS)
     ]
     if not whole_tiles:
-        block = PIXEL if PIXEL in usable and side < _CPU_PATCH else TILE
+        block = PIXEL if PIXEL in usable and side < _CPU_SQUARE else TILE
         return block, block.origins(grid, terms.step, device)
     least = float("inf")
     for block in usable:

@@ -10,7 +10,7 @@ import torch
 
 from .. import native
 
-CPU_KERNELS = ("auto", "direct", "winograd")
+CPU_KERNELS = ("auto", "direct", "thin", "winograd")
 CUDA_KERNELS = ("general", "mma", "hopper")
 
 # A sparse convolution has two planes that no tap joins, as do the input gradients of strided
