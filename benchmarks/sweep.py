@@ -7,6 +7,7 @@ layers     every module, against pad+conv or torch's own on bare faces
 filters    the bilateral filters and resampling against OpenCV
 jobs       the denoising jobs against their networks on torch's convolutions
 network    SphereDRUNet against itself on pad+conv: time and peak memory
+small      a layer on 48 pixels against nn.Conv2d on the same twelve faces, and on one 6x8 image
 start      what the first call spends on its plan
 commands   the import, and each command's wall time with the share of it in convolutions
 """
@@ -25,7 +26,15 @@ import cv2
 import torch
 from conv_speed import added_peak_megabytes
 from sweeps.jobs import filter_case, job_case, report_commands
-from sweeps.layers import conv_case, copy_case, layer_case, network_case, signal, window_case
+from sweeps.layers import (
+    conv_case,
+    copy_case,
+    layer_case,
+    network_case,
+    signal,
+    small_calls,
+    window_case,
+)
 from timing import Case, Work, clock, race
 
 from oslo_ext import Grid, functional
@@ -39,7 +48,7 @@ DRAWN = {
     "filters": (filter_case, 40),
     "jobs": (job_case, 12),
 }
-PARTS = (*DRAWN, "network", "start", "commands")
+PARTS = (*DRAWN, "network", "small", "start", "commands")
 
 
 def peak_megabytes(side: str, *network: object) -> float:
@@ -77,6 +86,15 @@ def report_networks(args: argparse.Namespace) -> None:
         times = race({"ours": case.ours, "theirs": case.theirs}, "cpu", min(args.rounds, 3))
         cells = "".join(f"{cell:11.0f}" for cell in (*times.values(), *peaks))
         print(f"{times['theirs'] / times['ours']:8.2f}{cells}  {case.name}", flush=True)
+
+
+def report_small(rounds: int) -> None:
+    print(f"\n{'48 pixels, us':32}{'ours':>9}{'faces':>9}{'image':>9}")
+    for channels in 4, 16, 64:
+        works = small_calls(channels)
+        for label, rivals in zip(("forward", "with backward"), works, strict=True):
+            cells = "".join(f"{1e3 * ms:9.0f}" for ms in race(rivals, "cpu", rounds).values())
+            print(f"{f'{channels} channels, {label}':32}{cells}")
 
 
 def seconds(work: Work) -> float:
@@ -130,6 +148,8 @@ def main() -> None:
             report(part, cases, args.rounds, args.show, 0.1)
         elif part == "network":
             report_networks(args)
+        elif part == "small":
+            report_small(args.rounds)
         elif part == "start":
             report_start()
         else:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from conv_speed import TOLERANCES, Shape, forward_only, require_close, rivals, with_backward
 from rivals.convolutions import PadConv, Planar, drunet
-from timing import Case
+from timing import Case, Work
 from torch import Tensor, nn
 from torch.nn.functional import conv_transpose2d
 
@@ -101,6 +101,27 @@ def window_case(rng: random.Random) -> Case:
     backward = rng.random() < 0.4
     works = rivals(shape, batch, torch.device("cpu"), "float32", ["pad+conv"])[backward]
     return Case(f"{shape}, batch {batch}{', backward' * backward}", *works.values())
+
+
+def small_calls(channels: int) -> tuple[dict[str, Work], dict[str, Work]]:
+    """Each layer's forward pass, and its forward and backward passes."""
+    planar = partial(nn.Conv2d, channels, channels, 3, padding=1)
+    fast = {"memory_format": torch.channels_last}
+    layers = {
+        "ours": (oslo_ext.SphereConv2d(channels, channels), signal(1, channels, 48)),
+        "faces": (planar().to(**fast), torch.randn(12, channels, 2, 2).to(**fast)),
+        "image": (planar(), torch.randn(1, channels, 6, 8)),
+    }
+
+    def step(layer: nn.Module, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(layer(x), (x, layer.weight, layer.bias), grad)
+
+    forward = {name: partial(forward_only, *call) for name, call in layers.items()}
+    both = {
+        name: partial(step, layer, x.clone().requires_grad_(), x)
+        for name, (layer, x) in layers.items()
+    }
+    return forward, both
 
 
 def plain_copy(data: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ TINY = {
     "photos/speed": ("--widths 64", "64x32"),
     "sky/quality": ("--nside 16 --every 45", "E-mode"),
     "sweep": (
-        "conv copies layers filters --cases 1 --rounds 1",
+        "small conv copies layers filters --cases 1 --rounds 1",
         r"filters\n[\s\S]*all: 1 cases",
     ),
 }
