@@ -216,7 +216,11 @@ class NinjaBuild(build_ext):
         (folder / "build.ninja").write_text("\n".join(lines) + "\n")
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         program = shutil.which("ninja") or str(Path(ninja.BIN_DIR) / "ninja")
-        subprocess.run([program, "-C", str(folder), "-j", jobs], check=True)
+        if subprocess.run([program, "-C", str(folder), "-j", jobs]).returncode:
+            raise SystemExit(
+                "oslo_ext: the compiler's error is above. CXX, CUDAHOSTCXX and CUDA_HOME choose "
+                "other compilers, and OSLO_EXT_CUDA=0 builds for the CPU alone"
+            )
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(folder / "module.so", target)

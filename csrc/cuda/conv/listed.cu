@@ -15,8 +15,8 @@ namespace {
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kRuns = 4, kPixels = kRuns * kTileWidth;
 
 // Most other GPUs have shared memory for one block alone, and would spill with the registers of
-// two.
-#if __CUDA_ARCH__ == 900
+// two. So would CUDA 12.0's code.
+#if __CUDA_ARCH__ == 900 && CUDART_VERSION > 12000
 constexpr int kBlocksPerSm = 2;
 #else
 [[maybe_unused]] constexpr int kBlocksPerSm = 1;
