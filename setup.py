@@ -2,7 +2,7 @@
 
 OSLO_EXT_CUDA          1: fail without nvcc; 0: CPU kernels alone; unset: CUDA if nvcc is found
 TORCH_CUDA_ARCH_LIST   such as "8.0;9.0+PTX"; else the visible GPUs; else DEFAULT_ARCHITECTURES
-OSLO_EXT_WERROR        1: warnings and register spills are errors
+OSLO_EXT_WERROR        1: warnings are errors, and from CUDA 13 on so are register spills
 CXX, CUDAHOSTCXX       the C++ compiler, and the one that nvcc calls
 MAX_JOBS               compilers run at once
 """
@@ -52,6 +52,7 @@ Architectures = dict[int, bool]
 
 class Cuda(NamedTuple):
     nvcc: str
+    release: tuple[int, ...]
     architectures: Architectures
 
 
@@ -70,11 +71,11 @@ def find_cuda(notes: list[str]) -> Cuda | None:
     nvcc = next(filter(None, map(shutil.which, places)), None)
     fault = "nvcc was not found"
     if nvcc:
-        release = re.findall(r"release (\d+)\.(\d+)", output_of(nvcc, "--version"))[0]
-        if tuple(map(int, release)) >= OLDEST_CUDA:
+        printed = re.findall(r"release (\d+\.\d+)", output_of(nvcc, "--version"))[0]
+        if (release := tuple(map(int, printed.split(".")))) >= OLDEST_CUDA:
             known = {int(n) for n in re.findall(r"_(\d+)", output_of(nvcc, "--list-gpu-arch"))}
-            return Cuda(nvcc, choose_architectures(known, notes))
-        fault = f"{nvcc} is CUDA {'.'.join(release)}"
+            return Cuda(nvcc, release, choose_architectures(known, notes))
+        fault = f"{nvcc} is CUDA {printed}"
     fault += ". Set CUDA_HOME to CUDA {}.{} or later".format(*OLDEST_CUDA)
     if wanted == "1":
         raise SystemExit(f"OSLO_EXT_CUDA=1, but {fault}")
@@ -125,7 +126,9 @@ def cuda_commands(cuda: Cuda, shared: str, host: str, strict: bool) -> dict[Path
     hopper = 90 in cuda.architectures
     nvcc = f"{shlex.quote(cuda.nvcc)} {shared} -Xcompiler={host.replace(' ', ',')}"
     nvcc += f" --expt-relaxed-constexpr -DOSLO_WITH_HOPPER={int(hopper)}"
-    nvcc += " -Werror=all-warnings -Xptxas=-Werror,-warn-spills" * strict
+    nvcc += " -Werror=all-warnings -Xptxas=-Werror" * strict
+    # CUDA 12 spills a few words in other kernels than the tensor cores', which a test reads.
+    nvcc += " -Xptxas=-warn-spills" * (strict and cuda.release >= (13,))
     if compiler := os.environ.get("CUDAHOSTCXX"):
         nvcc += f" -ccbin={shlex.quote(compiler)}"
     targets = []

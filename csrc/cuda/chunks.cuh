@@ -54,6 +54,9 @@ void require_whole_pieces(const Rows& signal) {
           "tensor-core kernels need rows of whole 16-byte pieces");
 }
 
+// The same in every lane, in a way that the compiler can see.
+__device__ __forceinline__ int uniform_warp() { return __shfl_sync(~0u, int(threadIdx.x / 32), 0); }
+
 constexpr int kNoCell = INT32_MAX;  // what lies past a table's end
 
 // This lane's entry in a group of 32 from a table of rows.

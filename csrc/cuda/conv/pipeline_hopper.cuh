@@ -59,7 +59,4 @@ __device__ __forceinline__ uint64_t operand(uint32_t address, int run_cells,
          (uint32_t(next_chunk_cells * kChunkPieces) << 16 | (address & 0x3ffff) >> 4);
 }
 
-// The same in every lane, in a way that the compiler can see.
-__device__ __forceinline__ int uniform_warp() { return __shfl_sync(~0u, int(threadIdx.x / 32), 0); }
-
 }  // namespace oslo

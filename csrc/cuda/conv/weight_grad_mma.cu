@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Pass& pass = step.pass;
   const GradJob job(step, kChannels, kChannels);
   const uint32_t stages = ptx::shared_address(shared_memory());
-  const int warp = threadIdx.x / 32, dx = warp / 4, quarter = warp % 4;
+  const int warp = uniform_warp(), dx = warp / 4, quarter = warp % 4;
   const auto tap = [&](int dy) {
     return pass.tap(job.target_plane, job.source_plane, 3 * dy + dx);
   };
