@@ -235,8 +235,12 @@ void filter(const BilateralArgs& args, const Context& context) {
   const int threads = int(std::min<int64_t>(context.threads, tile.count()));
   const Buffers<T> memory(context, threads, tile.sums_size() + tile.staged_size() + 3 * kSpare);
   const Image& result = kBackward ? args.grad_x : args.out;
-  ask_for_huge_pages(result.data,
-                     sizeof(T) * args.samples * result.channels * args.height * args.width);
+  if (args.sphere.count) {  // its result is dense, and has fewer pixels than the tiles have cells
+    ask_for_huge_pages(result.data, sizeof(T) * result.batch * result.batch_stride);
+  } else {
+    ask_for_huge_pages(result.data,
+                       sizeof(T) * result.batch * result.channels * args.height * args.width);
+  }
   std::atomic<int64_t> next{0};
 #pragma omp parallel for num_threads(threads)
   for (int thread = 0; thread < threads; ++thread) {

@@ -1,7 +1,6 @@
 """Tables that read the sphere at any points. Each is made for one use, a band at a time."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -39,12 +38,11 @@ def directions(grid: Grid, device: torch.device, dtype: torch.dtype) -> Tensor:
     return _kept(("directions", grid.key, dtype), device, make)
 
 
-@cache  # not in `tables`, whose lock is held while a GPU's cached tables are made from these
 def _colatitudes(nside: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    def build() -> tuple[Tensor, list[Tensor]]:
-        return rings.colatitude(nside, torch.arange(4 * nside + 1)).to(device, dtype), []
+    def make() -> Tensor:
+        return rings.colatitude(nside, torch.arange(4 * nside + 1)).to(dtype)
 
-    return tables.built(build, device)[0]
+    return _kept(("colatitudes", nside, dtype), device, make)
 
 
 def sphere_table(

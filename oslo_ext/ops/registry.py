@@ -128,15 +128,21 @@ def _needs_gradient(tensors: Tensors) -> bool:
     return False
 
 
+def _for_onnx(op: type[Op], args: tuple[Any, ...]) -> Any:
+    if op.name not in in_torch_ops:
+        raise NotImplementedError(f"oslo_ext's {op.name} cannot be exported to ONNX")
+    return in_torch_ops[op.name](*args)
+
+
 def _at_autograd(op: type[Op], keys: Any, *args: Any) -> Any:
     """What the dispatcher calls for derivatives: once, or once for each level of torch.func."""
     if torch.onnx.is_in_onnx_export():
-        if op.name not in in_torch_ops:
-            raise NotImplementedError(f"oslo_ext's {op.name} cannot be exported to ONNX")
-        return in_torch_ops[op.name](*args)
+        return _for_onnx(op, args)
 
     tensors, settings = args[: op.tensor_count], args[op.tensor_count :]
-    duals = [(None, None) if one is None else _unpack_dual(one) for one in tensors]
+    duals = [
+        (one, None) if one is None or one.is_inference() else _unpack_dual(one) for one in tensors
+    ]
     primals, tangents = zip(*duals, strict=True)
     if has_tangent := any(tangent is not None for tangent in tangents):
         args = *primals, *settings
@@ -176,6 +182,8 @@ def run(op: type[Op], *args: Any) -> Any:
     """Autograd and the dispatcher each cost more than a small kernel, so they are left out where
     nothing needs them."""
     tensors = args[: op.tensor_count]
-    if torch.compiler.is_dynamo_compiling() or is_watched(tensors):
+    if torch.compiler.is_dynamo_compiling():
         return op.overload(*args)
+    if is_watched(tensors):  # under inference_mode, the dispatcher would skip `_at_autograd`
+        return _for_onnx(op, args) if torch.onnx.is_in_onnx_export() else op.overload(*args)
     return op.record(*args, op.kernel) if _needs_gradient(tensors) else op.kernel(*args)

@@ -74,6 +74,21 @@ def test_onnx_gives_the_same_numbers(whole, tmp_path):
         assert_matches(actual, expected, 1e-5)
 
 
+def test_onnx_export_works_in_inference_mode(tmp_path):
+    layer, x = SphereConv2d(2, 3), torch.randn(3, 2, 48)
+    with torch.inference_mode():
+        (actual,) = onnx_outputs(layer, x, tmp_path / "m.onnx")
+    assert_matches(actual, layer(x), 1e-5)
+
+
+def test_a_mode_takes_tensors_that_were_made_in_inference_mode():
+    with torch.inference_mode():
+        x = torch.randn(1, 2, 48)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        SphereConv2d(2, 3)(x)
+    assert counter.get_total_flops() == 2 * 48 * 2 * 3 * 9
+
+
 def test_onnx_refuses_other_ops_by_name(tmp_path):
     layer = oslo_ext.SphereBilateralFilter(1, 1.0, 1.0)
     with pytest.raises(Exception, match="bilateral cannot be exported to ONNX"):
