@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..functional.conv import face_conv2d
+from ..torch_internals import has_hooks
 from .conv import ConvLayer, arguments_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,12 +36,29 @@ class FaceConv2d(ConvLayer):
         )
 
 
+class ChannelsLastCappedGELU(nn.Module):
+    """physicsnemo's CappedGELU with the same state. The gradient of its `clamp` is channels-first,
+    which would cost every layer before it a conversion."""
+
+    cap: Tensor
+
+    def __init__(self, theirs: Any) -> None:
+        super().__init__()
+        self.gelu, self.training = theirs.gelu, theirs.training
+        self.register_buffer("cap", theirs.cap)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.gelu(x)
+        return torch.where(x > self.cap, self.cap, x) if x.requires_grad else x.clamp_(max=self.cap)
+
+
 def fuse_face_padding(model: Model) -> Model:
     """Wherever an nn.Sequential has a HEALPix padding and then an nn.Conv2d, puts an nn.Identity
     and a FaceConv2d that holds the same parameters. Changes `model`, and returns it.
 
-    The convolutions that are left become channels-last, so that no layer has to convert its input.
-    A model with no such pair is refused, and so is a pair that does not keep a face's size.
+    The convolutions that are left, and CappedGELU, become channels-last, so that no layer has to
+    convert its input. A model with no such pair is refused, and so is a pair that does not keep a
+    face's size.
     """
     fused = [
         (parent, index, _fused(padding, conv))
@@ -56,10 +74,17 @@ def fuse_face_padding(model: Model) -> Model:
         )
     for parent, index, layer in fused:
         parent[index], parent[index + 1] = nn.Identity(), layer
-    for module in model.modules():
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if _is_capped_gelu(module) and not has_hooks(module):
+            model.set_submodule(path, ChannelsLastCappedGELU(module))
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
+
+
+def _is_capped_gelu(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__name__ == "CappedGELU" and kind.__module__.startswith("physicsnemo.")
 
 
 def _fused(padding: nn.Module, conv: nn.Conv2d) -> FaceConv2d:

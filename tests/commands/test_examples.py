@@ -60,3 +60,14 @@ def test_the_masked_sky_is_denoised(figures_of, tmp_path):
 def test_training_through_a_latitude_longitude_loss_beats_regridding_alone(figures_of):
     _, regridded, denoised = figures_of("latlon_loss.py")
     assert denoised < 0.8 * regridded
+
+
+def test_an_imagenet_network_finds_the_ball_across_the_date_line(figures_of):
+    pytest.importorskip("timm")
+    true_lon, true_lat, lon, lat = figures_of("across_the_date_line.py")
+    assert abs(lon - true_lon) < 5 and abs(lat - true_lat) < 5
+
+
+def test_the_fused_weather_model_gives_the_same_forecast(figures_of):
+    pytest.importorskip("physicsnemo")
+    assert figures_of("fuse_weather_model.py")[-1] < 1e-5

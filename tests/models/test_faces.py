@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from checks import assert_matches_with_gradients, assert_same_with_gradients, conv_tolerance
+from checks import assert_matches, assert_matches_with_gradients, assert_same_with_gradients, conv_tolerance
 from torch import nn
 
 from oslo_ext import FaceConv2d, Grid, fuse_face_padding, reference, reorder
 from oslo_ext.functional import face_conv2d
+from oslo_ext.layers.faces import ChannelsLastCappedGELU
 from oslo_ext.ops.layout import as_signal
 
 
@@ -113,7 +114,8 @@ def test_physicsnemos_own_models(kind):
     def part(name, **arguments):
         return {"_target_": f"physicsnemo.models.dlwp_healpix.layers.{name}", **arguments}
 
-    shared = {"conv_block": part("ConvNeXtBlock", activation={"_target_": "torch.nn.GELU"})}
+    gelu = {"_target_": "physicsnemo.nn.CappedGELU", "cap_value": 0.2}
+    shared = {"conv_block": part("ConvNeXtBlock", activation=gelu)}
     shared |= {"n_channels": [3, 3, 3], "_recursive_": False}
     encoder = part(
         "UNetEncoder", down_sampling_block=part("HEALPixAvgPool"), dilations=[1, 2, 4], **shared
@@ -132,4 +134,8 @@ def test_physicsnemos_own_models(kind):
     ours.load_state_dict(theirs.state_dict())
     theirs.load_state_dict(ours.state_dict())
     shapes = (1, 12, 1, 2), (1, 12, 2, 1), (12, 1)
-    assert_same_model(ours, theirs, [torch.randn(*shape, 16, 16) for shape in shapes])
+    inputs = [torch.randn(*shape, 16, 16) for shape in shapes]
+    assert_same_model(ours, theirs, inputs)
+    assert any(isinstance(module, ChannelsLastCappedGELU) for module in ours.modules())
+    with torch.no_grad():
+        assert_matches(ours(inputs), theirs(inputs), 1e-4)

@@ -10,6 +10,7 @@ from checks import assert_matches, assert_same_on_a_patch, ragged
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from oslo_ext import Grid, SphereConv2d, reference, to_sphere
 
@@ -102,6 +103,24 @@ MOVING = {
 @pytest.mark.parametrize("name", MOVING)
 def test_each_step_equals_the_planar_one_on_a_patch(name):
     assert_same_on_a_patch(after_a_convolution(MOVING[name]), 8, 1e-10)
+
+
+class Pointwise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.grouped = nn.Conv2d(3, 32, 1), nn.Conv2d(32, 32, 1, groups=2)
+        self.conv, self.linear = nn.Conv2d(32, 16, 1), nn.Linear(16, 5)
+
+    def forward(self, x):
+        x = self.conv(self.grouped(self.head(x))).permute(0, 2, 3, 1)
+        return self.linear(x).relu_().permute(0, 3, 1, 2)
+
+
+def test_large_pointwise_layers_run_on_our_kernels():
+    assert_same_on_a_patch(Pointwise(), 32, 1e-5)
+    with FlopCounterMode(display=False) as counter:
+        to_sphere(Pointwise())(torch.ones(1, 3, 1, 768))
+    assert counter.get_flop_counts()["Global"][torch.ops.oslo_ext.conv] == 2 * 768 * 16 * (32 + 5)
 
 
 def depth_to_space(x):

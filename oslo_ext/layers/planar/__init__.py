@@ -20,6 +20,7 @@ from ...geometry.grid import Grid
 from ...torch_internals import autograd_scope, constant_while_compiling, function_modes
 from . import refusals
 from .moves import MOVES
+from .pointwise import POINTWISE
 from .scales import Scales
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -89,7 +90,7 @@ def _name_if_spatial(func: Any) -> str | None:
     if getattr(func, "namespace", None) == "oslo_ext":
         return None
     name = func.__name__.partition(".")[0]  # torch.ops adds the overload
-    return name if name in MOVES or refusals.needs_checking(name) else None
+    return name if name in MOVES or name in POINTWISE or refusals.needs_checking(name) else None
 
 
 @constant_while_compiling
@@ -125,21 +126,27 @@ class _OnSphere(TorchFunctionMode):
         if name is None:
             return func(*args, **kwargs)
         try:
-            if name not in MOVES:
-                refusals.check_call(self.scales, func, name, args, kwargs)
-            elif (result := MOVES[name](self.scales, *args, **kwargs)) is not None:
-                if not torch.compiler.is_compiling() and self.scope not in (None, autograd_scope()):
-                    raise ValueError(
-                        "the backward pass of a checkpointed function or an autograd.Function "
-                        "would take it for planar: call it from a method of a module"
-                    )
-                refusals.note_signal(self.scales, result)
-                return result
+            result = self._moved(func, name, args, kwargs)
         except ValueError as error:
-            raise ValueError(
-                f"to_sphere cannot move {name} in {self.label}: {error.args[0]}"
-            ) from None
-        result = func(*args, **kwargs)
-        if name == "conv2d":
+            message = f"to_sphere cannot move {name} in {self.label}: {error.args[0]}"
+            raise ValueError(message) from None
+        result = func(*args, **kwargs) if result is None else result
+        if name in MOVES:
             refusals.note_signal(self.scales, result)
+        return result
+
+    def _moved(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The call's result, or None if torch should compute it."""
+        if name not in MOVES and name not in POINTWISE:
+            return refusals.check_call(self.scales, func, name, args, kwargs)
+        # In a checkpointed function or an autograd.Function, what is run again for the backward
+        # pass is spherical only if a module's method starts the mode again.
+        is_safe = torch.compiler.is_compiling() or self.scope in (None, autograd_scope())
+        result = MOVES[name](self.scales, *args, **kwargs) if name in MOVES else None
+        if result is not None and not is_safe:
+            raise ValueError(
+                "the backward pass would take it for planar: call it from a method of a module"
+            )
+        if result is None and name in POINTWISE and is_safe:
+            return POINTWISE[name](self.scales, *args, **kwargs)
         return result
