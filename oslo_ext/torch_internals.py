@@ -66,9 +66,14 @@ current_stream: Callable[[int], int] = _private(
 allowing_one_level = _private("_functorch.utils.enable_single_level_autograd_function", nullcontext)
 
 
-def apply_at_one_level(function: Any) -> Callable[..., Any]:
-    """`function.apply`, less its own way through the levels of torch.func and the cost of that."""
-    return super(torch.autograd.Function, function).apply
+def one_level_function(name: str, forward: Any, backward: Any) -> Callable[..., Any]:
+    """An autograd.Function's `apply`, less its own way through the levels of torch.func and the
+    cost of that."""
+    base = _private("autograd.function._SingleLevelFunction", torch.autograd.Function)
+    key = _private("autograd.Function._compiled_autograd_key", None)
+    methods = {"forward": forward, "backward": backward, "_compiled_autograd_key": key}
+    function: Any = type(name, (base,), {n: staticmethod(one) for n, one in methods.items()})
+    return function.apply
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..geometry.shared import alive
-from ..torch_internals import allowing_one_level, apply_at_one_level, is_watched
+from ..torch_internals import allowing_one_level, is_watched, one_level_function
 
 FLOATING = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -116,8 +116,7 @@ def _autograd_function(op: type[Op]) -> Any:
         known = op.backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
         return *known, *[None] * (len(ctx.needs_input_grad) - len(known))
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return apply_at_one_level(type(op.__name__, (torch.autograd.Function,), methods))
+    return one_level_function(op.__name__, forward, backward)
 
 
 def _needs_gradient(tensors: Tensors) -> bool:
