@@ -11,6 +11,7 @@ import numpy as np
 from ..atomic import atomic_path
 
 MAX_PIXELS = 16384 * 8192
+PAST_THE_LIMIT = f"past the limit of {MAX_PIXELS:,} pixels (16384x8192): reduce the image first"
 
 
 class UnusableFile(ValueError):
@@ -69,10 +70,7 @@ def check_size(width: int, height: int) -> None:
     if width < 1 or height < 1:
         raise UnusableFile(f"the image is empty ({width}x{height})")
     if width * height > MAX_PIXELS:
-        raise UnusableFile(
-            f"{width}x{height} is past the limit of {MAX_PIXELS:,} pixels (16384x8192): "
-            "reduce the image first"
-        )
+        raise UnusableFile(f"{width}x{height} is {PAST_THE_LIMIT}")
 
 
 def split_alpha(channels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

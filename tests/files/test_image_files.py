@@ -422,3 +422,9 @@ def test_openexrs_display_window_is_the_sphere(tmp_path, frame, corner, expected
             view_of(photo)
     else:
         assert view_of(photo).edges == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_jpeg_at_the_limit_is_read_without_a_warning(tmp_path):
+    Image.new("L", (16384, 8192)).save(tmp_path / "in.jpg")
+    assert read_photo(tmp_path / "in.jpg").pixels.shape == (8192, 16384)

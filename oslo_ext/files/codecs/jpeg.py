@@ -2,6 +2,7 @@
 
 import io
 import struct
+import warnings
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,7 +10,7 @@ import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from ..raster import Format, Raster, UnusableFile, check_size
+from ..raster import PAST_THE_LIMIT, Format, Raster, UnusableFile, check_size
 from ..xmp import GPANO
 
 _QUALITY = 95
@@ -31,7 +32,11 @@ def _segment(name: str, body: bytes) -> bytes:
 def _read(path: Path) -> Raster:
     data = path.read_bytes()
     stream = io.BytesIO(data)
-    image = JpegImageFile(stream)
+    try:  # Pillow warns of sizes within our limit, and refuses only those past it
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = JpegImageFile(stream)
+    except Image.DecompressionBombError as error:
+        raise UnusableFile(f"it is {PAST_THE_LIMIT}") from error
     check_size(*image.size)
     if image.mode not in ("L", "RGB"):
         raise UnusableFile(f"it is a {image.mode} JPEG: convert it to RGB first")
