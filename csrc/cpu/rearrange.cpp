@@ -10,7 +10,7 @@ namespace {
 template <int kBytes, bool kWhole>
 __attribute__((noinline)) void reorder_rows(const char* x, int64_t stride, char* to, int64_t bytes,
                                             const int32_t* rows, int count) {
-  constexpr int kAhead = 32;
+  constexpr int kAhead = std::max(32, 2048 / kBytes);  // rows
   const int64_t last = kWhole ? 0 : bytes - kBytes;
   for (int n = 0; n < count; ++n, to += bytes) {
     const char* const from = x + rows[n] * stride;
@@ -19,7 +19,7 @@ __attribute__((noinline)) void reorder_rows(const char* x, int64_t stride, char*
       if (kBytes == kVectorBytes) __builtin_prefetch(later + at, 0, 2);
       memcpy(to + at, from + at, kBytes);
     }
-    if (kBytes >= 16) __builtin_prefetch(later + last, 0, 2);
+    __builtin_prefetch(later + last, 0, 2);
     memcpy(to + last, from + last, kBytes);
   }
 }

@@ -92,7 +92,6 @@ void run<kIsa>(const WindowsArgs& args, const Context& context) {
 template <>
 void run<kIsa>(const WindowsGradArgs& args, const Context& context) {
   const WindowsArgs& maps = args.windows;
-  float *const estimates = args.grads, *const residuals = args.grads + args.cells();
   memset(args.grads, 0, 2 * args.cells() * sizeof(float));
   visit_windows(maps, [&](auto element) {
     const auto* const grad = static_cast<const decltype(element)*>(maps.out);
@@ -100,6 +99,7 @@ void run<kIsa>(const WindowsGradArgs& args, const Context& context) {
     for (int phase = 0; phase < kWindowSide; ++phase) {
 #pragma omp parallel for num_threads(context.threads)
       for (int64_t row = phase; row < maps.rows; row += kWindowSide) {
+        float *const estimates = args.grads, *const residuals = args.grads + args.cells();
         for_each_run(maps, row, [&](const Strip& strip, int left, int pixels) {
           Strip sums = {};
           for (int x = 0; x < pixels; ++x) {

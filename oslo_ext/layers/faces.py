@@ -78,7 +78,7 @@ def fuse_face_padding(model: Model) -> Model:
         if _is_capped_gelu(module) and not has_hooks(module):
             model.set_submodule(path, ChannelsLastCappedGELU(module))
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
     return model
 
 

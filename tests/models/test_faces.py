@@ -4,7 +4,12 @@ import copy
 
 import pytest
 import torch
-from checks import assert_matches, assert_matches_with_gradients, assert_same_with_gradients, conv_tolerance
+from checks import (
+    assert_matches,
+    assert_matches_with_gradients,
+    assert_same_with_gradients,
+    conv_tolerance,
+)
 from torch import nn
 
 from oslo_ext import FaceConv2d, Grid, fuse_face_padding, reference, reorder
