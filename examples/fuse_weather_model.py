@@ -56,7 +56,9 @@ before = HEALPixUNet(
 after = fuse_face_padding(copy.deepcopy(before))
 
 # The fields, the sunlight and the constant maps, with batch, face and time as physicsnemo has them.
-inputs = [torch.randn(*shape, NSIDE, NSIDE) for shape in [(1, 12, 1, FIELDS), (1, 12, 1, 1), (12, 2)]]
+inputs = [
+    torch.randn(*shape, NSIDE, NSIDE) for shape in [(1, 12, 1, FIELDS), (1, 12, 1, 1), (12, 2)]
+]
 difference = (after(inputs) - before(inputs)).abs().max()
 print(f"the forecasts differ by at most {difference:.7f}")
 for name, model in ("before", before), ("after", after):

@@ -24,7 +24,7 @@ def photograph(
     demosaic: int | None,
     read: float,
     blur: float,
-    quality: int,
+    quality: int | None,
 ) -> np.ndarray:
     """Shot and read noise. Only the noise is blurred, so that `clean` stays the truth."""
     linear = _TO_LINEAR.astype(np.float32)[clean]
@@ -38,6 +38,8 @@ def photograph(
     noisy = (linear + noise).clip(0, 1)
     coded = np.where(noisy > 0.0031308, 1.055 * noisy ** (1 / 2.4) - 0.055, 12.92 * noisy)
     pixels = np.rint(coded * 255).astype(np.uint8)
+    if quality is None:
+        return pixels
     _, data = cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, quality])
     return cv2.imdecode(data, cv2.IMREAD_COLOR_RGB)
 

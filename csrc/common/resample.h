@@ -1,6 +1,6 @@
 // Lanczos-4 resampling between an equirectangular photo and a HEALPix sphere in xy order.
 // The CPU and CUDA kernels are loops around blend_rows and filter_ring one way, and around
-// SphereWindows, read_spheres and write_pixel the other.
+// SphereWindows, read_window and write_pixel the other.
 //
 // To the sphere, the filter is separable: photo rows blend into one row at a ring's latitude, which
 // is then filtered along the ring. Both filters widen where the sphere is the coarser grid.
@@ -8,7 +8,6 @@
 #pragma once
 
 #include <array>
-#include <optional>
 
 #include "common/rings.h"
 #include "common/tensor.h"
@@ -28,25 +27,18 @@ constexpr int kLanczosTaps = 8;
 
 struct ResampleArgs {
   bool to_photo;
-  Dtype dtype;    // of the photo: uint8, uint16 or float32
+  Dtype dtype;    // of the photo: float32, or to the sphere also uint8 or uint16
   void* photo;    // (height, width, channels)
   float* sphere;  // (12 nside^2, lanes): three channels may be padded to four lanes
   int height, width, channels, lanes, nside;
   double west, north;  // the photo's corner
   double column_angle, row_angle;
   bool wraps, has_north_pole, has_south_pole;
-  // Optional, to the photo: a photo and its own sphere. What that sphere could not hold is added
-  // to the result, where it stands out. `knee` is the threshold at a pole, where most is lost.
-  const void* original;
-  const float* original_sphere;
-  float knee;
 };
 
 // `view` is west, east, south and north, in degrees.
 inline ResampleArgs resample_args(Tensor photo, Tensor sphere, int nside,
-                                  std::array<double, 4> view, bool to_photo,
-                                  std::optional<Tensor> original,
-                                  std::optional<Tensor> original_sphere, float knee) {
+                                  std::array<double, 4> view, bool to_photo) {
   require(photo.rank == 3 && sphere.rank == 2, "a photo or a sphere has the wrong rank");
   const int64_t height = photo.shape[0], width = photo.shape[1], channels = photo.shape[2];
   const int64_t lanes = sphere.shape[1];
@@ -58,18 +50,12 @@ inline ResampleArgs resample_args(Tensor photo, Tensor sphere, int nside,
   require(
       photo.dtype == Dtype::uint8 || photo.dtype == Dtype::uint16 || photo.dtype == Dtype::float32,
       "a photo must be uint8, uint16 or float32");
-  require(original.has_value() == original_sphere.has_value(), "an original needs its sphere");
-  for (const Tensor& one : {photo, original.value_or(photo)}) {
-    require(
-        one.has_shape({height, width, channels}) && one.is_contiguous() && one.dtype == photo.dtype,
-        "the photos must be contiguous and alike");
-  }
-  for (const Tensor& one : {sphere, original_sphere.value_or(sphere)}) {
-    require(one.has_shape({int64_t{12} * nside * nside, lanes}) && one.is_contiguous() &&
-                one.dtype == Dtype::float32 &&
-                (lanes != 4 || reinterpret_cast<uintptr_t>(one.data) % 16 == 0),
-            "a sphere must be whole, contiguous, aligned and float32");
-  }
+  require(!to_photo || photo.dtype == Dtype::float32, "a photo is written in float32");
+  require(photo.is_contiguous(), "a photo must be contiguous");
+  require(sphere.has_shape({int64_t{12} * nside * nside, lanes}) && sphere.is_contiguous() &&
+              sphere.dtype == Dtype::float32 &&
+              (lanes != 4 || reinterpret_cast<uintptr_t>(sphere.data) % 16 == 0),
+          "a sphere must be whole, contiguous, aligned and float32");
   const auto [west, east, south, north] = view;
   constexpr double kRadians = kPi / 180, kSlack = 1e-9;
   require(fabs(west) <= 720 && east - west <= 360 + kSlack && south >= -90 - kSlack &&
@@ -92,10 +78,7 @@ inline ResampleArgs resample_args(Tensor photo, Tensor sphere, int nside,
           (north - south) * kRadians / height,
           wraps,
           wraps && north > 90 - kSlack,
-          wraps && south < kSlack - 90,
-          original ? original->data : nullptr,
-          original ? static_cast<const float*>(original_sphere->data) : nullptr,
-          knee};
+          wraps && south < kSlack - 90};
 }
 
 // sinc(x) sinc(x / 4), to 1.2e-4: its zeros times a fitted polynomial, which vectorises.
@@ -313,84 +296,13 @@ OSLO_HD Pixel<kLanes> read_window(const float* sphere, int nside,
   return sum;
 }
 
-OSLO_HD float load_value(const void* photo, Dtype dtype, int64_t index) {
-  if (dtype == Dtype::uint8) return static_cast<const uint8_t*>(photo)[index];
-  if (dtype == Dtype::uint16) return static_cast<const uint16_t*>(photo)[index];
-  return static_cast<const float*>(photo)[index];
-}
-
-// Only integer types clip.
-OSLO_HD void store_value(void* photo, Dtype dtype, int64_t index, float value) {
-  const float rounded = larger(0.0f, value + 0.5f);
-  if (dtype == Dtype::uint8) {
-    static_cast<uint8_t*>(photo)[index] = uint8_t(smaller(rounded, 255.0f));
-  } else if (dtype == Dtype::uint16) {
-    static_cast<uint16_t*>(photo)[index] = uint16_t(smaller(rounded, 65535.0f));
-  } else {
-    static_cast<float*>(photo)[index] = value;
-  }
-}
-
-// Next to none of what lies below the knee, and all that lies far above it.
-OSLO_HD float kept_share(float power) { return 1 - 1 / (1 + power * power); }
-
-// Brightness and colour are judged apart, since most detail is in the first.
-template <int kChannels>
-OSLO_HD void add_back(float* value, const float* lost, float knee) {
-  const float per_knee = 1 / larger(knee, 1e-30f);
-  float grey = 0, colour_power = 0;
-  OSLO_UNROLL
-  for (int c = 0; c < kChannels; ++c) grey += lost[c] * (1.0f / kChannels);
-  OSLO_UNROLL
-  for (int c = 0; c < kChannels; ++c) {
-    const float colour = (lost[c] - grey) * per_knee;
-    colour_power += colour * colour / 2;
-  }
-  const float grey_share = kept_share(kChannels * (grey * per_knee) * (grey * per_knee));
-  const float colour_share = kept_share(colour_power);
-  OSLO_UNROLL
-  for (int c = 0; c < kChannels; ++c)
-    value[c] += grey_share * grey + colour_share * (lost[c] - grey);
-}
-
-// What one window reads from the sphere, and from the original's.
 template <int kLanes>
-struct Sample {
-  Pixel<kLanes> value, held;
-};
-
-template <int kLanes, int kCount>
-OSLO_HD Sample<kLanes> read_spheres(const ResampleArgs& args, const SphereWindows<kCount>& windows,
-                                    int n) {
-  Sample<kLanes> sample{read_window<kLanes>(args.sphere, args.nside, windows, n), {}};
-  if (args.original)
-    sample.held = read_window<kLanes>(args.original_sphere, args.nside, windows, n);
-  return sample;
-}
-
-// `knee` for one row. It follows the share of white noise's power that is lost there, where a ring
-// has fewer pixels than the row.
-OSLO_HD float row_knee(const ResampleArgs& args, double ring) {
-  const float held = float(ring_quarter(args.nside, ring) * args.column_angle * (2 / kPi));
-  return args.knee * sqrtf(larger(1 - held, 0.07f));
-}
-
-template <int kLanes>
-OSLO_HD void write_pixel(const ResampleArgs& args, int row, int column, Sample<kLanes> sample,
-                         float knee) {
+OSLO_HD void write_pixel(const ResampleArgs& args, int row, int column, Pixel<kLanes> pixel) {
   constexpr int kChannels = Pixel<kLanes>::kChannels;
-  const int64_t first = (int64_t{row} * args.width + column) * kChannels;
-  if (args.original) {
-    float lost[kChannels];
-    OSLO_UNROLL
-    for (int c = 0; c < kChannels; ++c) {
-      lost[c] = load_value(args.original, args.dtype, first + c) - sample.held.lane[c];
-    }
-    add_back<kChannels>(sample.value.lane, lost, knee);
-  }
+  float* const values =
+      static_cast<float*>(args.photo) + (int64_t{row} * args.width + column) * kChannels;
   OSLO_UNROLL
-  for (int c = 0; c < kChannels; ++c)
-    store_value(args.photo, args.dtype, first + c, sample.value.lane[c]);
+  for (int c = 0; c < kChannels; ++c) values[c] = pixel.lane[c];
 }
 
 // Calls `function` with the sphere's lanes as a compile-time constant.

@@ -38,17 +38,15 @@ template <int kLanes>
 __attribute__((noinline, flatten)) void interpolate_run(const ResampleArgs args, double ring,
                                                         int row, int left) {
   const int count = smaller(kTile, args.width - left);
-  const float knee = row_knee(args, ring);
   const SphereWindows<kTile> windows(args, ring, left);
-  Sample<kLanes> samples[kTile];
-  for (int i = 0; i < count; ++i) samples[i] = read_spheres<kLanes>(args, windows, i);
-  for (int i = 0; i < count; ++i) write_pixel(args, row, left + i, samples[i], knee);
+  Pixel<kLanes> pixels[kTile];
+  for (int i = 0; i < count; ++i)
+    pixels[i] = read_window<kLanes>(args.sphere, args.nside, windows, i);
+  for (int i = 0; i < count; ++i) write_pixel(args, row, left + i, pixels[i]);
 }
 
 void to_photo(const ResampleArgs& args, const Context& context) {
-  visit_photo(args, [&](auto element) {
-    ask_for_huge_pages(args.photo, sizeof(element) * args.channels * args.width * args.height);
-  });
+  ask_for_huge_pages(args.photo, sizeof(float) * args.channels * args.width * args.height);
   const int band = smaller(kTile, ceil_div(args.height, 4 * context.threads));
 #pragma omp parallel for schedule(dynamic) num_threads(context.threads) firstprivate(args)
   for (int top = 0; top < args.height; top += band) {

@@ -43,12 +43,11 @@ __global__ void __launch_bounds__(kTileWidth* kTileHeight) photo_kernel(const Re
   const int row = blockIdx.y * kTileHeight + threadIdx.y;
   if (row >= args.height) return;
   const double ring = ring_of_row(args, row);
-  const float knee = row_knee(args, ring);
   const int left = blockIdx.x * kTileWidth * kTilesAcross;
   const int right = smaller(left + kTileWidth * kTilesAcross, args.width);
   for (int column = left + threadIdx.x; column < right; column += kTileWidth) {
-    write_pixel(args, row, column,
-                read_spheres<kLanes>(args, SphereWindows<1>(args, ring, column), 0), knee);
+    const SphereWindows<1> windows(args, ring, column);
+    write_pixel(args, row, column, read_window<kLanes>(args.sphere, args.nside, windows, 0));
   }
 }
 

@@ -1,7 +1,10 @@
-"""Scores the panorama denoiser on a folder of clean 360° photos.
+"""Scores the panorama denoiser on a folder of clean 360° photos, or of noisy and clean pairs.
 
-Each photo is reduced to 2048x1024 by area averaging, gets unclipped Gaussian noise, and is denoised
-and clipped. The score is the mean WS-PSNR, in dB.
+A clean photo is reduced to 2048x1024 by area averaging, gets unclipped Gaussian noise, and is
+denoised and clipped. The score is the mean WS-PSNR, in dB.
+
+Pairs are named NAME_noisy and NAME_clean, or NAME_real and NAME_mean. The noisy one is denoised as
+it is, at any size or shape, and its noise is measured unless --sigma is given.
 
 --tables compares denoising on the sphere, on the equirectangular (ERP) image and on a cubemap, as
 the SphereDRUNet paper's Tables 1 and 2 do, in WS-PSNR and S-PSNR and in two protocols:
@@ -11,7 +14,6 @@ the SphereDRUNet paper's Tables 1 and 2 do, in WS-PSNR and S-PSNR and in two pro
 """
 
 import argparse
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +23,7 @@ from .options import add_run_arguments, non_negative
 
 EXAMPLES = """\
 oslo-ext evaluate panorama photos/
+oslo-ext evaluate panorama pairs/
 oslo-ext evaluate panorama photos/ --sigma 30 --estimate --weights run/sphere_drunet.safetensors
 oslo-ext evaluate panorama photos/ --tables --planar-weights erp.safetensors --crops crops/
 """
@@ -30,7 +33,7 @@ _TABLE_OPTIONS = ("planar_weights", "width", "crops", "overwrite")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("photos", type=Path, help="a folder of clean equirectangular photos")
+    parser.add_argument("photos", type=Path, help="a folder of clean panoramas, or of pairs")
     parser.add_argument(
         "--sigma",
         type=non_negative,
@@ -61,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     elif given := [name for name in _TABLE_OPTIONS if getattr(args, name) is not None]:
         raise ValueError(f"--{given[0].replace('_', '-')} needs --tables")
     else:
-        _print_scores(args, args.sigma or _SIGMAS)
+        _print_scores(args)
     return 0
 
 
@@ -95,18 +98,26 @@ def _print_tables(args: argparse.Namespace) -> None:
         say(f"\n{crops.legend(comparison.rows, comparison.sigmas)}")
 
 
-def _print_scores(args: argparse.Namespace, sigmas: Sequence[float]) -> None:
+def _print_scores(args: argparse.Namespace) -> None:
     from ..data.photos import list_photos
     from ..evaluation.panorama_scores import score_photos
+    from ..evaluation.photo_pairs import find_pairs, score_pairs
     from ..jobs.panorama import denoise_panorama
     from ..models.planar import load_denoiser
 
     paths = list_photos(args.photos)
     model = load_denoiser(args.weights) if args.weights else None
     denoise = partial(denoise_panorama, model=model, device=args.device)
-    rows = score_photos(paths, sigmas, denoise, estimate=args.estimate, progress=not args.quiet)
+    if pairs := find_pairs(paths):
+        told = [None] if args.estimate or not args.sigma else args.sigma
+        rows = score_pairs(pairs, told, partial(denoise, report=lambda _: None), not args.quiet)
+        title, heads = "WS-PSNR", ["input", *("result" if s is None else f"{s:g}" for s in told)]
+    else:
+        sigmas = args.sigma or _SIGMAS
+        rows = score_photos(paths, sigmas, denoise, estimate=args.estimate, progress=not args.quiet)
+        title, heads = "WS-PSNR at sigma", [f"{sigma:g}" for sigma in sigmas]
     rows["mean"] = [fmean(column) for column in zip(*rows.values(), strict=True)]
-    width = max(map(len, ["WS-PSNR at sigma", *rows]))
-    say("WS-PSNR at sigma".ljust(width) + "".join(f" {sigma:6g}" for sigma in sigmas))
+    width = max(map(len, [title, *rows]))
+    say(title.ljust(width) + "".join(f" {head:>6}" for head in heads))
     for name, scores in rows.items():
         say(name.ljust(width) + "".join(f" {score:6.2f}" for score in scores))

@@ -24,9 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="the run's folder")
     parser.add_argument(
         "--preset",
-        choices=["shipped", "large", "paper"],
+        choices=["shipped", "large", "paper", "refiner", "meter"],
         default="shipped",
-        help="the recipe of the compact network (default), the large one's, or the paper's",
+        help="the recipe of the compact network (default), the large one's or the paper's; "
+        "or that of the refiner or the noise meter, which serve them",
     )
     parser.add_argument("--flat", type=Path, help="a folder of ordinary photos to train on too")
     parser.add_argument("--start", help="weights to go on training: a file, compact or large")
@@ -56,19 +57,18 @@ def run(args: argparse.Namespace) -> int:
     from ..models.planar import load_denoiser
     from ..training.loop import is_leader
     from ..training.panorama import PRESETS, WEIGHTS_NAME, train_panorama
+    from ..training.panorama.small_networks import SMALL_PRESETS, train_small_network
 
-    preset = PRESETS[args.preset]
-    preset = replace(_changed(preset, args), recipe=_changed(preset.recipe, args))
-    device = pick_device(args.device)
-    train_panorama(
-        args.photos,
-        args.output,
-        preset,
-        device,
-        flat_photos=args.flat,
-        start=load_denoiser(args.start) if args.start else None,
-        progress=not args.quiet,
-    )
+    chosen: Any = {**PRESETS, **SMALL_PRESETS}[args.preset]
+    preset = replace(_changed(chosen, args), recipe=_changed(chosen.recipe, args))
+    arguments = args.photos, args.output, preset, pick_device(args.device)
+    if args.preset in SMALL_PRESETS:
+        if any(option is not None for option in (args.start, args.nside, args.patch)):
+            raise ValueError(f"--preset {args.preset} takes no --start, --nside or --patch")
+        path = train_small_network(*arguments, flat_photos=args.flat, progress=not args.quiet)
+    else:
+        start, path = load_denoiser(args.start) if args.start else None, args.output / WEIGHTS_NAME
+        train_panorama(*arguments, flat_photos=args.flat, start=start, progress=not args.quiet)
     if is_leader() and not args.quiet:
-        say(f"wrote {args.output / WEIGHTS_NAME}")
+        say(f"wrote {path}")
     return 0

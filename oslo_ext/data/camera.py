@@ -12,6 +12,13 @@ from .jpeg import compress
 _TOE = 0.055  # keeps the tone curve's slope finite at black
 
 
+def softened(scene: Tensor, draws: Draws) -> Tensor:
+    """A scene as a camera's own pixels show it: a lens blurs it, and its colour is smoothed."""
+    luma = scene.mean(0, keepdim=True)
+    scene = luma + blurred(scene - luma, draws.uniform(1, 4))
+    return blurred(scene, draws.uniform(0.4, 2)).clamp(0, 1)
+
+
 def photograph(clean: Tensor, level: float, draws: Draws) -> Tensor:
     """(3, height, width) in [0, 1], with sides that are multiples of 16, as a random camera with
     noise of about `level` would save it. The scene is not blurred, so `clean` stays the truth."""
@@ -38,13 +45,13 @@ def photograph(clean: Tensor, level: float, draws: Draws) -> Tensor:
 def _left_by_own_denoiser(noise: Tensor, clean: Tensor, draws: Draws) -> Tensor:
     """A camera smooths colour into weak blotches, and smooths flat areas more than edges."""
     luma, reach = noise.mean(0, keepdim=True), draws.log_uniform(0.6, 4)
-    noise = luma + _blur(noise - luma, reach) * (reach * draws.log_uniform(0.3, 1.6))
-    if draws.chance(0.5):
+    noise = luma + blurred(noise - luma, reach) * (reach * draws.log_uniform(0.3, 1.6))
+    if draws.chance(0.2):
         return noise
-    detail = _blur((clean - _blur(clean, 1.5)).abs().mean(0, keepdim=True), 1.0)
-    edge = detail / (detail + draws.log_uniform(0.003, 0.03))
-    smoothed = noise.lerp(_blur(noise, draws.uniform(0.7, 1.8)), draws.uniform(0.3, 0.8))
-    return smoothed.lerp(noise, edge)
+    detail = blurred((clean - blurred(clean, 1.5)).abs().mean(0, keepdim=True), 1.0)
+    edge = detail / (detail + draws.log_uniform(0.005, 0.05))
+    smoothed = noise.lerp(blurred(noise, draws.uniform(0.7, 1.8)), draws.uniform(0.3, 0.8))
+    return (smoothed * draws.uniform(0.3, 1)).lerp(noise, edge)
 
 
 def _grain(like: Tensor, draws: Draws) -> Tensor:
@@ -57,9 +64,9 @@ def _grain(like: Tensor, draws: Draws) -> Tensor:
     if zoom > 1:
         noise = functional.interpolate(noise[None], (height, width), mode="bilinear")[0]
     if draws.chance(0.5):
-        noise = _blur(noise, draws.uniform(0.3, 1.1))
+        noise = blurred(noise, draws.uniform(0.3, 1.1))
     if draws.chance(0.2):
-        noise = noise + (noise - _blur(noise, 1.0)) * draws.uniform(0.3, 1.5)
+        noise = noise + (noise - blurred(noise, 1.0)) * draws.uniform(0.3, 1.5)
     return noise
 
 
@@ -71,10 +78,10 @@ def _demosaiced(mosaic: Tensor, shared_detail: float) -> Tensor:
     tent = [0.5, 1, 0.5]
     colours = _filtered(planes, tent)
     colours[1] = planes[1] + (colours[1] - planes[1]) * (planes[1] == 0) / 2
-    return colours + shared_detail * (mosaic - _filtered(mosaic, tent) / 4)
+    return colours + shared_detail * (mosaic - _filtered(mosaic[None], tent) / 4)
 
 
-def _blur(image: Tensor, sigma: float) -> Tensor:
+def blurred(image: Tensor, sigma: float) -> Tensor:
     reach = math.ceil(2 * sigma)
     weights = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
     return _filtered(image, (weights / weights.sum()).tolist())
@@ -83,7 +90,7 @@ def _blur(image: Tensor, sigma: float) -> Tensor:
 def _filtered(image: Tensor, weights: list[float]) -> Tensor:
     """A separable filter as shifted sums: cuDNN would plan anew for every size of image."""
     reach = len(weights) // 2
-    padded = functional.pad(image, (reach,) * 4)
+    padded = functional.pad(image, (reach,) * 4, "reflect")
     for dim in -1, -2:
         total = padded.narrow(dim, 0, image.shape[dim]) * weights[0]
         for offset, weight in enumerate(weights[1:], 1):

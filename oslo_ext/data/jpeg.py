@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..jobs.panorama.noise import dct_matrix
+from ..models.meter import TO_YCBCR, dct_matrix
 from .draws import constant, mix_channels
 
 # The example tables of ITU-T T.81, annex K, which most encoders scale.
@@ -25,13 +25,12 @@ _CHROMA = (
     (47, 66, 99, 99, 99, 99, 99, 99),
     *((99,) * 8,) * 4,
 )
-_TO_YCBCR = ((0.299, 0.587, 0.114), (-0.168736, -0.331264, 0.5), (0.5, -0.418688, -0.081312))
 _TO_RGB = ((1, 0, 1.402), (1, -0.344136, -0.714136), (1, 1.772, 0))
 
 
 def compress(image: Tensor, quality: float, halve_chroma: bool) -> Tensor:
     """(3, height, width) in [0, 1], with sides that are multiples of 16, after a round trip."""
-    luma, chroma = mix_channels(_TO_YCBCR, image * 255 - 128).split([1, 2])
+    luma, chroma = mix_channels(TO_YCBCR, image * 255 - 128).split([1, 2])
     luma = _quantised(luma, _LUMA, quality)
     if halve_chroma:
         chroma = _quantised(functional.avg_pool2d(chroma, 2), _CHROMA, quality)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .camera import blurred
 from .draws import Draws, mix_channels
 
 MOSAIC_PHOTOS = 8  # two rows of four
@@ -27,6 +28,17 @@ def random_mosaic(photos: Sequence[Tensor], width: int, zoom: float, draws: Draw
     squares = torch.stack([_square(photo, width // 4, zoom, draws) for photo in photos])
     image = squares.unflatten(0, (2, 4)).permute(2, 0, 3, 1, 4).reshape(3, width // 2, width)
     return _recoloured(image / 255, (0.75, 1.5), draws)
+
+
+def random_crop(photo: Tensor, width: int, zoom: float, draws: Draws) -> Tensor:
+    """From one uint8 (height, width, 3) photo of any kind."""
+    return _recoloured(_square(photo, width, zoom, draws)[:, : width // 2] / 255, (0.6, 1.8), draws)
+
+
+def with_fine_texture(scene: Tensor, draws: Draws) -> Tensor:
+    """Grey grains down to single pixels, as of gravel or cloth, which few photos keep."""
+    grains = blurred(draws.noise(1, *scene.shape[1:]), draws.uniform(0.3, 1))
+    return (scene * (1 + grains * draws.log_uniform(0.03, 0.4))).clamp(0, 1)
 
 
 def random_sky(width: int, draws: Draws) -> Tensor:

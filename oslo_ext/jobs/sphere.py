@@ -1,8 +1,8 @@
 """Runs a SphereDRUNet over a whole sphere in bounded memory."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,17 +12,18 @@ from ..geometry.grid import Grid
 from ..models.drunet import SphereDRUNet
 from ..ops.recycling import recycled_signals
 from .arrays import check_sigma
-from .blocks import Block, cut
+from .blocks import cut
 from .devices import placed_on, shipped_on
 from .noise_map import for_each_pixel
 
 _CPU_BYTES = 2 << 30  # for the network's features
 _MAX_PIXELS = 52_000_000  # whose plans still fit their cache
-_PARTIAL_PIXELS = 384**2  # small blocks follow the outline of a partial view
 _LIVE_FEATURES = 6  # maps of the finest scale that exist at once, with the coarser ones
 _TRAINED_RANGE = 300  # times the noise level: values further from the mean are left as they are
 _LARGEST_CHANGE = 10  # times the noise level, or times the largest step in a run of pixels
 _RUN = 32
+
+Part = TypeVar("Part")
 
 
 def check_levels(sigma: float | None, strength: float) -> None:
@@ -64,49 +65,39 @@ def _cpu_block(nside: int) -> int:
     return (1088 if nside < 3000 else 800) ** 2
 
 
+def counted(parts: Sequence[Part], progress: bool) -> Iterable[Part]:
+    return tqdm(parts, desc="denoising", leave=False, unit="block", disable=not progress)
+
+
 @recycled_signals()
 def denoise_sphere(
     model: SphereDRUNet,
     noisy: Tensor,
     noise_map: Tensor,
-    strength: float = 1.0,
     *,
-    wanted: Callable[[Block], bool] | None = None,
     max_pixels: int | None = None,
     progress: bool = False,
 ) -> Tensor:
-    """Denoises float32 (pixels, lanes) in xy order. A fourth lane is padding.
-
-    Args:
-        noise_map: the noise level on each ring.
-        strength: below 1, the share of the noise to remove; above 1, a factor on its level.
-        wanted: blocks for which this is false stay noisy.
-    """
+    """Denoises float32 (pixels, lanes) in xy order. A fourth lane is padding. `noise_map` is the
+    noise level on each ring."""
     whole, step = Grid.whole(len(noisy), "xy"), nside_step(model)
     nside, channels = whole.nside, min(noisy.shape[1], 3)
     max_pixels = max_pixels or pixels_at_once(model, noisy.device)
     # A network with no path from input to output expects a picture as it is.
-    centre = _centre(noisy) * model.residual
+    centre = centre_of(noisy.unflatten(0, (12, -1))) * model.residual
 
     def denoised(values: Tensor, levels: Tensor, grid: Grid) -> Tensor:
-        change = network_change(
-            model, (values - centre)[:, :channels], levels * max(strength, 1), grid
-        )
+        change = network_change(model, (values - centre)[:, :channels], levels, grid)
         values = values.clone()
-        values[:, :channels].add_(change, alpha=min(strength, 1))
+        values[:, :channels] += change
         return values
 
-    bar = partial(tqdm, desc="denoising", leave=False, unit="block", disable=not progress)
-    if wanted is not None and nside**2 > _PARTIAL_PIXELS / 4:
-        blocks = list(filter(wanted, cut(nside, step, min(max_pixels, _PARTIAL_PIXELS))))
-    elif len(noisy) > max_pixels or nside % step:
-        limit = max_pixels if noisy.is_cuda else min(max_pixels, _cpu_block(nside))
-        blocks = cut(nside, step, limit)
-    else:
-        with bar(total=1):
-            return denoised(noisy, for_each_pixel(noise_map), whole)
+    if len(noisy) <= max_pixels and nside % step == 0:
+        (out,) = (denoised(noisy, for_each_pixel(noise_map), g) for g in counted([whole], progress))
+        return out
+    blocks = cut(nside, step, max_pixels if noisy.is_cuda else min(max_pixels, _cpu_block(nside)))
     out = noisy.clone()
-    for block in bar(blocks):
+    for block in counted(blocks, progress):
         grid, square = block.layout(step, noisy.device)
         there = square >= 0
         rows = square.flatten() if grid.npix == square.numel() else square[there]
@@ -117,11 +108,11 @@ def denoise_sphere(
     return out
 
 
-def _centre(sphere: Tensor) -> Tensor:
-    """Each lane's mean, less the pull of a few extreme values. A quarter turn leaves it alone."""
-    faces = sphere.unflatten(0, (12, -1))
+def centre_of(faces: Tensor) -> Tensor:
+    """Each lane's mean in (faces, pixels, lanes), less the pull of a few extreme values. The faces'
+    order does not matter."""
     some = faces[:, :: faces.shape[1] // 1024 | 1].flatten(0, 1).sort(0).values
-    return some[len(some) // 12 : -(len(some) // 12)].mean(0)
+    return some[len(some) // 12 : len(some) - len(some) // 12].mean(0)
 
 
 def network_change(model: SphereDRUNet, values: Tensor, levels: Tensor, grid: Grid) -> Tensor:

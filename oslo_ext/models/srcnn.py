@@ -14,7 +14,7 @@ the far side of a high step looks like a hole, or like the outside of the image:
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import pairwise, product
 
 import torch
@@ -37,8 +37,6 @@ _OUTPUT_SCALE = 0.1  # corrections are about this size, so the last layer's outp
 _TILE_SIDE = {"cpu": 320, "cuda": 1280}
 # Lines of a tile that each CPU thread unfolds at once. Their windows take a kilobyte a pixel.
 _LINES_IN_CACHE = 8
-
-_plane = lru_cache(32)(plane)  # a plan lives as long as its grid
 
 
 class DepthDenoiser(StoredModel):
@@ -136,14 +134,14 @@ class SRCNN(DepthDenoiser):
     def _layers_on_own_kernels(self, estimate: Tensor, residual: Tensor) -> Tensor:
         """`_layers` on the sphere's kernels."""
         height, width = (size - WINDOW + 1 for size in estimate.shape[1:])
-        head, grid = self._head_weight()[..., None, None], _plane(height, width)
+        head, grid = self._head_weight()[..., None, None], plane(height, width)
         dtype = autocast_dtype(head) or head.dtype
         lines = height if head.is_cuda else _LINES_IN_CACHE * torch.get_num_threads()
 
         def first_layer(top: int) -> Tensor:
             part = slice(top, top + lines + WINDOW - 1)
             seen = windows(estimate[:, part], residual[:, part], dtype)
-            strip = _plane(*seen.shape[1:3])
+            strip = plane(*seen.shape[1:3])
             return sphere_conv2d(seen.flatten(1, 2).mT, head, self.head.bias, grid=strip, relu=True)
 
         if lines >= height:

@@ -87,7 +87,7 @@ def _without_tables(x: Tensor, pairing: Pairing, to_image: bool) -> Tensor:
     threes, ones = divmod(x.shape[1], 3)
     groups = wide[0].T.split([3] * threes + [1] * ones, 1)  # what the kernels take
     parts = [
-        sphere_to_photo(group, group.new_empty(height, width, group.shape[1]), view)
+        sphere_to_photo(group, height, width, view)
         if to_image
         else photo_to_sphere(group.unflatten(0, (height, width)), nside, view)
         for group in groups

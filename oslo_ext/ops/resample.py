@@ -16,20 +16,13 @@ def photo_to_sphere(photo: Tensor, nside: int, view: View, lanes: int | None = N
     """Beyond the edges of a partial view, the photo is mirrored."""
     shape = Grid(nside, "xy").npix, lanes or photo.shape[2]
     sphere = torch.empty(shape, dtype=torch.float32, device=photo.device)
-    native.launch("resample", photo.contiguous(), sphere, nside, view.edges, False, None, None, 0.0)
+    native.launch("resample", photo.contiguous(), sphere, nside, view.edges, False)
     return sphere
 
 
-def sphere_to_photo(
-    sphere: Tensor,
-    photo: Tensor,
-    view: View,
-    original: tuple[Tensor, Tensor] | None = None,
-    knee: float = 0.0,
-) -> Tensor:
-    """Fills `photo`. Given an `original` photo and its sphere, adds back the detail which that
-    sphere could not hold, as far as it stands out above `knee`."""
+def sphere_to_photo(sphere: Tensor, height: int, width: int, view: View) -> Tensor:
+    """In float32."""
     nside = Grid.whole(len(sphere), "xy").nside
-    extras = original or (None, None)
-    native.launch("resample", photo, sphere.contiguous(), nside, view.edges, True, *extras, knee)
+    photo = sphere.new_empty(height, width, min(sphere.shape[1], 3))
+    native.launch("resample", photo, sphere.contiguous(), nside, view.edges, True)
     return photo

@@ -47,10 +47,11 @@ TINY = {
         "--models unet --modes inference --shrink 64 --blocks 1 --rounds 1",
         r"inference\n.*ours",
     ),
+    "photos/detail": ("photos --side 16 --sigma 3", r"themselves[\s\S]*the best[\s\S]*given"),
     "photos/hdr_light": ("light.pfm", "16 samples: "),
     "photos/paper_tables": ("photos photos -o run --steps 1 --high 128 --sigma 30", "Crops in"),
     "photos/quality": ("wide --parts white --sigma 30 --weights small.safetensors", "clean photos"),
-    "photos/speed": ("--widths 64", "64x32"),
+    "photos/speed": ("--widths 64 --views 40x24", r"64x32[\s\S]*40x24"),
     "sky/quality": ("--nside 16 --every 45", "E-mode"),
     "sweep": (
         "small conv copies layers filters --cases 1 --rounds 1",

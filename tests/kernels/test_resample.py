@@ -140,17 +140,14 @@ def test_orders_and_batches_agree(order):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float32])
 @pytest.mark.parametrize(("channels", "lanes"), [(1, 1), (3, 3), (3, 4)])
-def test_lost_detail_is_added_back_above_the_knee(device, dtype, channels, lanes):
+def test_a_photos_type_and_a_spare_lane_change_nothing(device, dtype, channels, lanes):
     photo = torch.randint(256, (11, 22, channels)).to(dtype).to(device)
-    sphere = photo_to_sphere(photo, 3, WHOLE, lanes)
-    assert_matches(sphere[:, :channels], photo_to_sphere(photo.float(), 3, WHOLE), 1e-6)
-
-    def back(*original):
-        return sphere_to_photo(sphere, torch.empty_like(photo), WHOLE, *original)
-
-    assert_matches(back((photo, sphere), 0.0), photo.float(), 1e-6)
-    assert_matches(back((photo, sphere), 1e-3), photo.float(), 1e-4)
-    assert_matches(back((photo, sphere), 1e9), back().float(), 1e-6)
+    sphere, plain = (
+        photo_to_sphere(photo, 3, WHOLE, lanes),
+        photo_to_sphere(photo.float(), 3, WHOLE),
+    )
+    assert_matches(sphere[:, :channels], plain, 1e-6)
+    assert_matches(*(sphere_to_photo(one, 11, 22, WHOLE) for one in (sphere, plain)), 1e-6)
 
 
 def test_bad_arguments_are_named():

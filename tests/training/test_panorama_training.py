@@ -14,6 +14,8 @@ from oslo_ext.data.photos import PhotoStream, list_photos
 from oslo_ext.data.views import random_mosaic
 from oslo_ext.functional import sphere_conv2d
 from oslo_ext.metrics import ws_psnr
+from oslo_ext.models.meter import NoiseMeter
+from oslo_ext.models.refiner import Refiner
 from oslo_ext.training.panorama import PRESETS, WEIGHTS_NAME, pairs, patch_pool
 from oslo_ext.training.panorama.pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair
 from oslo_ext.training.panorama.patches import PatchLayout
@@ -81,7 +83,8 @@ def test_every_pair_has_the_noise_that_its_map_states(monkeypatch, kind, low, hi
 
 def test_a_cameras_noise_map_is_a_hint_that_follows_its_noise(monkeypatch):
     noise, stated = noises_and_maps("camera", monkeypatch)
-    assert (noise > 0).all() and 0.7 < noise.mean() / stated.mean() < 1.4
+    # The noise meter overstates such noise, as suits the denoiser.
+    assert (noise > 0).all() and 0.5 < noise.mean() / stated.mean() < 1
     assert torch.stack([noise, stated]).corrcoef()[0, 1] > 0.8
 
 
@@ -153,3 +156,38 @@ def test_training_goes_on_from_weights_with_flat_photos_of_any_shape(photos, tmp
     assert main(["train", "panorama", str(photos), "-o", str(tmp_path / "run"), *options]) == 0
     trained = SphereDRUNet.load(tmp_path / "run" / WEIGHTS_NAME)
     assert 0 < (trained.head.weight - start.head.weight).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(("preset", "kind"), [("refiner", Refiner), ("meter", NoiseMeter)])
+def test_the_small_networks_can_be_trained_again(photos, tmp_path, preset, kind):
+    command = ["train", "panorama", str(photos), "-o", str(tmp_path / "run"), "--preset", preset]
+    command += ["--steps", "12", "--pool", "2", "--batch", "2", "--report-seconds", "0", "-q"]
+    assert main([*command, "--patch", "16"]) != 0
+    assert main([*command, "--device", "cpu"]) == 0
+    trained = kind.load(tmp_path / f"run/{kind.stored_as}.safetensors")
+    assert trained.config == kind.pretrained().config
+    torch.manual_seed(0)
+    for before, after in zip(kind().parameters(), trained.parameters(), strict=True):
+        assert not torch.equal(before.half(), after.half())
+
+
+def test_noisy_photos_are_scored_against_their_clean_twins(tmp_path, capsys):
+    clean = scene(0)[:, :80]
+    noisy = (clean + np.random.default_rng(0).normal(0, 8, clean.shape)).round()
+    noisy = noisy.clip(0, 255).astype(np.uint8)
+    for name, pixels in {
+        "a_noisy": noisy,
+        "a_clean": clean,
+        "b_real": noisy,
+        "b_mean": clean,
+    }.items():
+        cv2.imwrite(str(tmp_path / f"{name}.png"), pixels)
+    command = ["evaluate", "panorama", str(tmp_path), "-q"]
+    assert main(command) == 0
+    _, *lines = map(str.split, capsys.readouterr().out.splitlines())
+    assert [line[0] for line in lines] == ["a_noisy.png", "b_real.png", "mean"]
+    before, after = map(float, lines[-1][1:])
+    assert before == pytest.approx(cv2.PSNR(noisy, clean), abs=0.01) and after > before + 3
+    (tmp_path / "b_mean.png").unlink()
+    assert main(command) != 0
+    assert "b_real.png has no twin" in capsys.readouterr().err

@@ -6,7 +6,6 @@ Images are (3, height, width) and spheres (3, pixels) in xy order, with values f
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -23,8 +22,6 @@ from .projections import CUBE, from_cube, resized, views
 from .sizes import Sizes
 
 MID_GREY = 0.5
-
-_plane = lru_cache(2)(plane)  # the ERP image's and the cube's
 
 
 @dataclass(frozen=True)
@@ -115,4 +112,4 @@ def _as_photo(model: SphereDRUNet, noisy: Tensor, sigma: float) -> Tensor:
 
 
 def _on_planes(model: SphereDRUNet, images: Tensor, sigma: float) -> Tensor:
-    return _run(model, images.flatten(2), sigma, _plane(*images.shape[2:])).reshape(images.shape)
+    return _run(model, images.flatten(2), sigma, plane(*images.shape[2:])).reshape(images.shape)

@@ -1,111 +1,65 @@
-"""Measures the noise in an image from its flattest patches."""
+"""Reads a photo's noise and sharpness from a sample of its patches."""
 
 import math
-from functools import cache
 
 import torch
 from torch import Tensor
 
-_PATCH = 16
-_MAX_PATCHES = 8192
-_BRIGHTNESS_BINS = 8
-_FLATTEST = 0.1  # the share of each bin that is measured
-_DRAWN = 0.3  # noise makes fewer than this share of pixels equal to their neighbour
-_HIDDEN = 4  # times the white noise in colour: anything stronger may be grey noise, such as grain
-_WHITE_WITHIN = 1.25  # noise is white unless all bands hold this much more than the finest does
+from ...models.meter import PATCH, NoiseMeter, described, spectra
+from ..devices import shipped_on
+from .image_blocks import mirrored, values_at
+
+_MAX_PATCHES = 4096
+_SOFT_SCALE, _SHARP_SCALE = 3 / 4, 8 / 7
+# The power of a photo's finest quarter of frequencies, over sigma squared. White noise has 0.44.
+_SOFT_BELOW, _SHARP_BETWEEN = 0.25, (0.48, 2.5)
 
 
-@cache
-def dct_matrix(size: int, device: torch.device) -> Tensor:
-    """The orthonormal DCT-II: one row for each frequency."""
-    index = torch.arange(size, dtype=torch.float64, device="cpu")
-    matrix = torch.cos(math.pi * index[:, None] * (index + 0.5) / size)
-    return (matrix / matrix.norm(dim=1, keepdim=True)).to(device, torch.float32)
+def sample_patches(photo: Tensor) -> Tensor:
+    """Evenly spread float32 (patches, channels, PATCH, PATCH) of (height, width, channels). They
+    lie on a JPEG's blocks, and away from the rows that the poles stretch."""
+    height, width, _ = photo.shape
+    down, across = max(height // PATCH, 1), max(width // PATCH, 1)
+    polar = down // 6
+    thinning = max(math.sqrt((down - 2 * polar) * across / _MAX_PATCHES), 1)
+
+    def spread(first: int, cells: int, size: int) -> Tensor:
+        count = min(4 * math.ceil(cells / thinning / 4), cells)  # alike in each quarter
+        chosen = first + torch.arange(count, device=photo.device) * cells // count
+        return mirrored(chosen[:, None] * PATCH + torch.arange(PATCH, device=photo.device), size)
+
+    lines, columns = spread(polar, down - 2 * polar, height), spread(0, across, width)
+    patches = values_at(photo, lines[:, None, :, None], columns[:, None, :])
+    return patches.flatten(0, 1).permute(0, 3, 1, 2).contiguous()
 
 
-def sample_patches(images: Tensor, parts: int = 1) -> Tensor:
-    """Evenly spread float32 (patches, channels, size, size) of (n, height, width, channels), at the
-    same columns in each of `parts` equal parts of the width."""
-    count, height, width, channels = images.shape
-    parts = parts if width >= 4 * parts else 1
-    size = min(_PATCH, height, width // parts)
-    thinning = max(math.sqrt(count * height * width / size**2 / _MAX_PATCHES), 1)
-
-    def spread(length: int, parts: int) -> Tensor:
-        each = max(int(length // parts / size / thinning), 1)
-        index = torch.arange(parts * each, device=images.device)
-        starts = index // each * (length // parts) + index % each * (length // parts // each)
-        return starts[:, None] + torch.arange(size, device=images.device)
-
-    rows, columns = spread(height, 1)[:, None, :, None], spread(width, parts)[:, None, :]
-    if images.dtype == torch.uint16:  # which torch cannot index on every device
-        patches = images.view(torch.int16)[:, rows, columns].int() & 0xFFFF
-    else:
-        patches = images[:, rows, columns]
-    return patches.reshape(-1, size, size, channels).permute(0, 3, 1, 2).float()
-
-
-def photo_noise(photo: Tensor) -> Tensor:
-    """`patch_noise` of (height, width, channels), less the rows that the poles stretch."""
-    polar = photo.shape[0] // 6 if photo.shape[0] >= 3 * _PATCH else 0
-    # In quarters, so that a quarter turn changes nothing.
-    return patch_noise(sample_patches(photo[None, polar : photo.shape[0] - polar], parts=4))
-
-
-def _without_blanks(patches: Tensor) -> Tensor:
-    """As many patches, with others repeated in place of padding and blown-out sky.
-
-    Blank patches stay if the others are flat in part too, as in a drawing: that has no noise.
-    """
+def without_blanks(patches: Tensor) -> Tensor:
+    """As many patches, with others repeated where there was padding or blown-out sky. If all are
+    blank, they are zeros."""
     across, down = ((patches.diff(dim=dim) == 0).all(1) for dim in (3, 2))
-    blank = across.all(2).any(1) | down.all(1).any(1)  # a row or a column is of one colour
-    equal = across.float().mean((1, 2)).masked_fill(blank, math.nan)
-    blank &= equal.nanmedian(0).values < _DRAWN
+    blank = across.all(2).any(1) | down.all(1).any(1)  # a line or a column is of one colour
     kept, count = blank.byte().argsort(stable=True), len(patches)
-    return patches[kept[torch.arange(count, device=kept.device) * (count - blank.sum()) // count]]
+    chosen = kept[torch.arange(count, device=kept.device) * (count - blank.sum()) // count]
+    return patches[chosen] * ~blank.all()
 
 
-def patch_noise(patches: Tensor) -> Tensor:
-    """The typical standard deviation of the noise, without waiting for a GPU."""
-    count, channels, size, _ = patches.shape
-    if count == 0 or size < 4:
-        return patches.new_zeros(())
-    patches = _without_blanks(patches)
-    means = patches.mean((2, 3), keepdim=True)
-    varying, brightness = patches - means, means.mean((1, 2, 3))
-    scale = varying.abs().amax().clamp(min=1e-30)  # keeps squares within float32
-    dct = dct_matrix(size, patches.device)
-    spectra = dct @ (varying / scale) @ dct.T
-    level, _ = _flat_level(spectra.square().mean(1), brightness)
-    if channels > 1:
-        # Most texture is grey, so where it covers everything, white noise still shows in colour.
-        colour = spectra - spectra.mean(1, keepdim=True)
-        seen, is_white = _flat_level(colour.square().sum(1) / (channels - 1), brightness)
-        level = seen.where(is_white & (seen < level) & (level < _HIDDEN * seen), level)
-    return scale * level
+def best_sigma(patches: Tensor) -> Tensor:
+    """The sigma that should denoise their photo best, without waiting for a GPU."""
+    patches = without_blanks(patches)
+    with torch.no_grad(), torch.autocast(patches.device.type, enabled=False):
+        features, unit = described(patches)
+        sigma = unit * shipped_on(patches.device, NoiseMeter)(features[None])[0].exp()
+    return sigma * patches.any()
 
 
-def _flat_level(power: Tensor, brightness: Tensor) -> tuple[Tensor, Tensor]:
-    """From (patches, size, size) squared DCT coefficients: the noise, and whether it is white.
+def working_scale(patches: Tensor, sigma: float) -> float:
+    """A factor on the resolution that the denoiser works at.
 
-    Half of a patch's coefficients say whether it is flat, and the other half are measured, so that
-    the choice does not favour patches whose noise happens to be weak. A camera's noise varies with
-    brightness: each range of brightness is measured by itself, and the median is taken.
+    If the finest detail is faint beside `sigma`, the noise is coarse too, and the denoiser does
+    better on fewer pixels. More pixels help to tell detail from noise that is about as strong.
     """
-    count, size, _ = power.shape
-    index = torch.arange(size, device=power.device)
-    frequency = (index[:, None] + index).flatten()
-    half = frequency % 2 == 0
-    bands = torch.stack([frequency > size // 8, frequency >= size - 1])
-    masks = torch.stack([bands & half, bands & ~half], 1).float()
-    energy = power.flatten(1) @ (masks / masks.sum(-1, keepdim=True)).flatten(0, 1).T
-
-    bins = min(_BRIGHTNESS_BINS, max(count // 64, 1))
-    by_brightness = brightness.argsort()[: count // bins * bins]
-    energy = energy[by_brightness].view(bins, -1, 2, 2)  # bin, patch, band, half
-    kept = max(int(energy.shape[1] * _FLATTEST), 1)
-    flattest = energy[:, :, :1].argsort(1)[:, :kept].expand(-1, -1, 2, -1)
-    levels = energy.flip(-1).gather(1, flattest).mean((1, 3)).sort(0).values[(bins - 1) // 2].sqrt()
-    whole, finest = levels[0], levels[1]
-    is_white = whole < _WHITE_WITHIN * finest
-    return finest.where(is_white, whole), is_white
+    power = spectra((patches - patches.mean((2, 3), keepdim=True)) / sigma).square().mean((0, 1))
+    held = round(_SOFT_SCALE * PATCH)
+    power[:held, :held] = 0
+    finest, (low, high) = float(power.mean()), _SHARP_BETWEEN
+    return _SOFT_SCALE if finest < _SOFT_BELOW else _SHARP_SCALE if low < finest < high else 1.0

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...data.camera import photograph
+from ...data.camera import photograph, softened
 from ...data.draws import Draws
 from ...data.views import random_sky
 from ...geometry.view import View
 from ...jobs.noise_map import for_each_pixel, resampled_noise
-from ...jobs.panorama.noise import photo_noise
+from ...jobs.panorama.noise import best_sigma, sample_patches
 from ...ops.resample import photo_to_sphere
 
 # A pair is float32 (pixels, 7), in xy order.
@@ -40,6 +40,8 @@ def mixed_pair(scene: Scene, nside: int, draws: Draws) -> Tensor:
     zoom = draws.log_uniform(*zooms) if draws.chance(0.85 if kind == "camera" else 0.7) else 1
     sky = kind == "on the sphere" and draws.chance(_SKY_SHARE)
     clean = random_sky(width, draws) if sky else scene(width, zoom, draws)
+    if kind == "camera" and zoom > 1.3:
+        clean = softened(clean, draws)
     grey = sky or draws.chance(0.3 if kind == "on the sphere" else _GREY_SHARE)
     if grey:
         clean = clean.mean(0, keepdim=True).expand_as(clean)
@@ -56,8 +58,17 @@ def mixed_pair(scene: Scene, nside: int, draws: Draws) -> Tensor:
     return torch.cat([noisy, sphere, sphere.new_full((len(sphere), 1), sigma)], 1)
 
 
+def camera_level(draws: Draws) -> float:
+    """From 1 to 22 of 255, and mostly near 5."""
+    return math.sqrt(draws.log_uniform(1, 22) * draws.log_uniform(1, 22)) / 255
+
+
 def _white_sigma(draws: Draws) -> float:
     return (draws.uniform(5, 60) if draws.chance(0.72) else draws.log_uniform(0.5, 12)) / 255
+
+
+def _measured(image: Tensor) -> Tensor:
+    return best_sigma(sample_patches(image.permute(1, 2, 0)))
 
 
 def _on_sphere(image: Tensor, centre: float | Tensor, nside: int) -> Tensor:
@@ -83,13 +94,10 @@ def _noisy_photo(
         noisy = clean + sigma * draws.noise(1 if grey else 3, *clean.shape[1:])
         return (noisy * 255).round().clamp(0, 255) / 255 if draws.chance(0.15) else noisy, sigma
     if kind == "clean":
-        return clean, photo_noise(clean.permute(1, 2, 0)) * draws.log_uniform(0.4, 1.25)
+        return clean, _measured(clean) * draws.log_uniform(0.4, 1.25)
     noisy = photograph(clean, draws.log_uniform(1.5, 24) / 255, draws)
     if grey:
         noisy = noisy.mean(0, keepdim=True).expand_as(clean)
-    if draws.chance(0.55):
-        level = photo_noise(noisy.permute(1, 2, 0))
-    else:
-        level = (noisy - clean).square().mean().sqrt()
+    level = _measured(noisy) if draws.chance(0.55) else (noisy - clean).square().mean().sqrt()
     # One number cannot describe such noise, so the network learns to take it as a hint.
     return noisy, level * math.exp(draws.host.normal(-0.1, 0.25))
