@@ -5,7 +5,7 @@ from importlib import import_module
 from os.path import basename
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Names load on first use, so that the command starts without torch.
 _NAMES = {
