@@ -1,6 +1,7 @@
 """Proves the CUDA kernels on a GPU, then times them beside the baselines. Needs no network.
 
     python benchmarks/gpu_report.py [-o gpu_report.json] [--only checks forward ...]
+    python benchmarks/gpu_report.py --only checks --train panoramas/ flat/ maps/
     python benchmarks/gpu_report.py --device cpu      # a rehearsal at small sizes
 
 Every check and every section has its own process and time limit, so one fault hides nothing else.
@@ -27,6 +28,7 @@ import torch
 from timing import READY, TAKES_TURNS
 
 from oslo_ext.atomic import atomic_path
+from oslo_ext.models.stored import SHIPPED
 from oslo_ext.ops import native
 from oslo_ext.ops.conv.kernel_choice import CUDA_KERNELS
 
@@ -67,6 +69,23 @@ def checks(device: str) -> dict[str, list[str]]:
             *(*PYTEST, *GPU_TESTS, "-k", selected),
         ]
     return commands
+
+
+def trainings(args: argparse.Namespace) -> dict[str, list[str]]:
+    """Each goes on from the shipped weights, in a folder beside the report that it can resume."""
+    panoramas, flat, maps = (str(folder.resolve()) for folder in args.train)
+    tiny = ["--batch", "3", "--patch", "16"] * (args.device == "cpu")
+    photos = [panoramas, "--flat", flat, "--preset", "large", "--start", "large"]
+    photos += ["--nside", "32", "--pool", "2"] * bool(tiny)
+    depth = [maps, "--start-from", str(SHIPPED / "pcnn_for_sensors.safetensors")]
+    return {
+        f"training: {job}": [
+            *(sys.executable, "-m", "oslo_ext", "train", job, *options, *tiny),
+            *("--device", args.device, "--seconds", str(share * args.train_seconds)),
+            *("-o", str(Path(args.output).resolve().with_name(f"{job}_run"))),
+        ]
+        for job, options, share in (("panorama", photos, 0.85), ("depth", depth, 0.15))
+    }
 
 
 class Part:
@@ -129,6 +148,14 @@ def main() -> int:
     parser.add_argument(
         "--limit", type=float, default=600, help="seconds for the checks, and for each section"
     )
+    parser.add_argument(
+        "--train",
+        nargs=3,
+        type=Path,
+        metavar=("PANORAMAS", "FLAT", "MAPS"),
+        help="at the end, train the large denoiser and the sensors' depth networks further",
+    )
+    parser.add_argument("--train-seconds", type=float, default=600, help="for the two together")
     args = parser.parse_args()
     on_gpu = args.device != "cpu"
     if on_gpu and not torch.cuda.is_available():
@@ -177,6 +204,8 @@ def main() -> int:
             record(name, sections.pop(name).finish(0))
         for name, part in sections.items():
             record(name, part.finish(args.limit))
+    for name, command in (trainings(args) if args.train else {}).items():
+        record(name, Part(command).finish(args.train_seconds + args.limit))
     return int(any(part["verdict"] != "passed" for part in report["parts"].values()))
 
 

@@ -28,7 +28,10 @@ TINY = {
     "depth/pairings": ("maps -o run --seconds 0.01 --batch-size 1 --patch 16", r"psnr 5\+b\+5"),
     "depth/quality": ("maps --shrink 4", r"a\.png[\s\S]*Outliers removed"),
     "depth/speed": ("--size 32x24 --rounds 1", "GFLOP/s"),
-    "gpu_report": ("--device cpu --only ceilings --shrink 512", r"copy: [\d.]+ ms"),
+    "gpu_report": (
+        "--device cpu --only ceilings --shrink 512 --train wide photos maps --train-seconds 1",
+        r"copy: [\d.]+ ms[\s\S]*panorama: passed[\s\S]*depth: passed",
+    ),
     "gpu_speed": (
         "ceilings panorama depth --device cpu --shrink 128",
         "denoise_depth",
