@@ -39,7 +39,15 @@ def photograph(clean: Tensor, level: float, draws: Draws) -> Tensor:
     noisy = noisy.clamp(0, 1)
     if draws.chance(0.85):
         return compress(noisy, 99 - 50 * draws.uniform(0, 1) ** 1.5, draws.chance(0.75))
-    return (noisy * 255).round() / 255
+    return in_8_bits(noisy)
+
+
+def in_8_bits(image: Tensor) -> Tensor:
+    return (image * 255).round().clamp(0, 255) / 255
+
+
+def in_grey(image: Tensor) -> Tensor:
+    return image.mean(0, keepdim=True).expand_as(image)
 
 
 def _left_by_own_denoiser(noise: Tensor, clean: Tensor, draws: Draws) -> Tensor:

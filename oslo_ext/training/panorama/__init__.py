@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ...data.draws import Draws
-from ...data.photos import PhotoStream, list_photos, read_flat_photo, read_panorama
-from ...data.views import MOSAIC_PHOTOS, random_mosaic, random_view
+from ...data.photos import list_photos, read_panorama
+from ...data.views import random_view
 from ...evaluation.panorama_scores import panorama_score
 from ...jobs.panorama import denoise_panorama
 from ...models.drunet import SphereDRUNet
@@ -23,11 +23,11 @@ from ..loop import is_leader, train
 from ..recipe import Recipe
 from .pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair, paper_pair
 from .patches import PatchLayout, PatchPool
+from .photos import TrainingPhotos
 
 WEIGHTS_NAME = "sphere_drunet.safetensors"
 _VALIDATION_SIGMA = 30
 _ERROR_FLOOR = 0.5 / 255  # errors far below this count for little
-_HELD_PANORAMAS, _HELD_FLAT_PHOTOS = 48, 320  # in memory at once
 
 
 @dataclass(frozen=True)
@@ -117,21 +117,16 @@ def patch_pool(
     flat_paths: Sequence[Path] = (),
 ) -> PatchPool:
     """With `flat_paths`, every other sphere is a mosaic of those photos."""
-    read = partial(read_panorama, max_width=8 * preset.nside)
-    photos = PhotoStream(paths, read, _HELD_PANORAMAS, device, preset.seed)
-    read = partial(read_flat_photo, max_side=4 * preset.nside)
-    flat_photos = PhotoStream(flat_paths, read, _HELD_FLAT_PHOTOS, device, preset.seed)
+    photos = TrainingPhotos(paths, flat_paths, 8 * preset.nside, device, preset.seed)
 
     def sphere(number: int) -> Tensor:
         draws = Draws((preset.seed, 1, number), device)
         if not preset.mixed:
-            return paper_pair(photos(number), preset.nside, draws)
+            return paper_pair(photos.panorama(number), preset.nside, draws)
         turn, is_mosaic = divmod(number, 2 if flat_paths else 1)
-        if not is_mosaic:
-            return mixed_pair(partial(random_view, photos(turn)), preset.nside, draws)
-        some = [flat_photos(turn * MOSAIC_PHOTOS + index) for index in range(MOSAIC_PHOTOS)]
-        draws.host.shuffle(some)
-        return mixed_pair(partial(random_mosaic, some), preset.nside, draws)
+        if is_mosaic:
+            return mixed_pair(photos.mosaic(turn, draws), preset.nside, draws)
+        return mixed_pair(partial(random_view, photos.panorama(turn)), preset.nside, draws)
 
     return PatchPool(sphere, layout, preset.batch, preset.pool, preset.renew_every, preset.seed)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...data.camera import blurred, photograph, softened
+from ...data.camera import blurred, in_8_bits, in_grey, photograph, softened
 from ...data.draws import Draws
 from ...data.jpeg import compress
 from ...geometry.view import View
@@ -38,11 +38,11 @@ def meter_example(
     zoom = draws.log_uniform(1.2, 3.5) if soft else min(draws.log_uniform(0.4, 2.5), 1)
     clean = scene(_WIDTH, zoom, draws)
     clean = softened(clean, draws) if soft and draws.chance(0.9 if is_camera else 0.4) else clean
-    clean = clean.mean(0, keepdim=True).expand_as(clean) if grey else clean
+    clean = in_grey(clean) if grey else clean
     if is_camera:
         level = camera_level(draws) * draws.log_uniform(0.6, 1.8)
         noisy = (photograph if draws.chance(0.75) else _with_coarse_noise)(clean, level, draws)
-        noisy = noisy.mean(0, keepdim=True).expand_as(clean) if grey else noisy
+        noisy = in_grey(noisy) if grey else noisy
         middle, curve = _tried(noisy, clean, model, refiner)
     else:
         noisy, middle = _with_white_noise(clean, grey, draws)
@@ -65,7 +65,7 @@ def _with_coarse_noise(clean: Tensor, level: float, draws: Draws) -> Tensor:
     noisy = (clean + noise * (level / noise.std())).clamp(0, 1)
     if draws.chance(0.4):
         return compress(noisy, draws.uniform(88, 99), draws.chance(0.6))
-    return (noisy * 255).round() / 255
+    return in_8_bits(noisy)
 
 
 def _with_white_noise(clean: Tensor, grey: bool, draws: Draws) -> tuple[Tensor, float]:
@@ -83,7 +83,7 @@ def _with_white_noise(clean: Tensor, grey: bool, draws: Draws) -> tuple[Tensor, 
     if not (faint or grey or grain) and draws.chance(0.06):  # the finest grey texture
         clean = clean + sigma * draws.uniform(0.5, 3) * draws.noise(1, *clean.shape[1:])
     noisy = clean + sigma * draws.noise(1 if grey or grain else 3, *clean.shape[1:])
-    return (noisy * 255).round().clamp(0, 255) / 255 if draws.chance(0.4) else noisy, sigma
+    return in_8_bits(noisy) if draws.chance(0.4) else noisy, sigma
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...data.camera import photograph, softened
+from ...data.camera import in_8_bits, in_grey, photograph, softened
 from ...data.draws import Draws
 from ...data.views import random_sky
 from ...geometry.view import View
@@ -44,7 +44,7 @@ def mixed_pair(scene: Scene, nside: int, draws: Draws) -> Tensor:
         clean = softened(clean, draws)
     grey = sky or draws.chance(0.3 if kind == "on the sphere" else _GREY_SHARE)
     if grey:
-        clean = clean.mean(0, keepdim=True).expand_as(clean)
+        clean = in_grey(clean)
     if kind == "blank":
         clean = torch.zeros_like(clean)
 
@@ -92,12 +92,12 @@ def _noisy_photo(
     if kind == "white":
         sigma = _white_sigma(draws)
         noisy = clean + sigma * draws.noise(1 if grey else 3, *clean.shape[1:])
-        return (noisy * 255).round().clamp(0, 255) / 255 if draws.chance(0.15) else noisy, sigma
+        return in_8_bits(noisy) if draws.chance(0.15) else noisy, sigma
     if kind == "clean":
         return clean, _measured(clean) * draws.log_uniform(0.4, 1.25)
     noisy = photograph(clean, draws.log_uniform(1.5, 24) / 255, draws)
     if grey:
-        noisy = noisy.mean(0, keepdim=True).expand_as(clean)
+        noisy = in_grey(noisy)
     level = _measured(noisy) if draws.chance(0.55) else (noisy - clean).square().mean().sqrt()
     # One number cannot describe such noise, so the network learns to take it as a hint.
     return noisy, level * math.exp(draws.host.normal(-0.1, 0.25))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.camera import photograph, softened
+from ...data.camera import in_8_bits, in_grey, photograph, softened
 from ...data.draws import Draws
 from ...data.views import with_fine_texture
 from ...geometry.view import View
@@ -31,15 +31,15 @@ def refiner_example(scene: Scene, model: SphereDRUNet, draws: Draws) -> Tensor:
         clean = softened(clean, draws)
     elif draws.chance(0.06):
         clean = with_fine_texture(clean, draws)
-    clean = clean.mean(0, keepdim=True).expand_as(clean) if grey else clean
+    clean = in_grey(clean) if grey else clean
     if kind == "camera":
         noisy = photograph(clean, camera_level(draws), draws)
-        noisy = noisy.mean(0, keepdim=True).expand_as(clean) if grey else noisy
+        noisy = in_grey(noisy) if grey else noisy
         sigma = float((noisy - clean).square().mean().sqrt() * draws.host.lognormal(0.3, 0.4))
     elif kind == "white":
         sigma = draws.log_uniform(*((2.5, 55) if draws.chance(0.8) else (0.1, 2.5))) / 255
         noisy = clean + sigma * draws.noise(1 if grey else 3, *clean.shape[1:])
-        noisy = (noisy * 255).round().clamp(0, 255) / 255 if draws.chance(0.15) else noisy
+        noisy = in_8_bits(noisy) if draws.chance(0.15) else noisy
     else:
         noisy, sigma = clean, draws.log_uniform(0.2, 3) / 255
 

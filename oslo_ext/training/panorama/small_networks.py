@@ -11,8 +11,8 @@ from torch import Tensor
 from tqdm import trange
 
 from ...data.draws import Draws
-from ...data.photos import PhotoStream, list_photos, read_flat_photo, read_panorama
-from ...data.views import MOSAIC_PHOTOS, random_crop, random_mosaic, random_view
+from ...data.photos import list_photos
+from ...data.views import random_crop, random_view
 from ...jobs.devices import shipped_on
 from ...models.drunet import SphereDRUNet
 from ...models.meter import NoiseMeter
@@ -22,10 +22,10 @@ from ..loop import is_leader, train
 from ..recipe import Recipe
 from .meter import meter_batches, meter_example, meter_loss
 from .pairs import Scene
+from .photos import TrainingPhotos
 from .refiner import refiner_batches, refiner_example, refiner_loss
 
-_PANORAMA_WIDTH, _FLAT_SIDE = 3072, 1536
-_HELD_PANORAMAS, _HELD_FLAT_PHOTOS = 48, 320
+_PANORAMA_WIDTH = 3072
 _LARGE_EVERY = 11  # the refiner serves both denoisers, but the large one makes examples slowly
 _VIEW_ZOOM = 3  # a scene is narrow, and would otherwise reduce a whole panorama sixfold
 
@@ -63,30 +63,17 @@ SMALL_PRESETS = {
 }
 
 
-class _Scenes:
-    def __init__(
-        self, paths: Sequence[Path], flat_paths: Sequence[Path], device: torch.device, seed: int
-    ) -> None:
-        read = partial(read_panorama, max_width=_PANORAMA_WIDTH)
-        self._panoramas = PhotoStream(paths, read, _HELD_PANORAMAS, device, seed)
-        read = partial(read_flat_photo, max_side=_FLAT_SIDE)
-        self._flat = PhotoStream(flat_paths, read, _HELD_FLAT_PHOTOS, device, seed)
+def _sphere_scene(photos: TrainingPhotos, number: int, draws: Draws) -> Scene:
+    if number % 2:
+        return photos.mosaic(number, draws)
+    photo = photos.panorama(number // 2)
+    return lambda width, zoom, draws: random_view(photo, width, _VIEW_ZOOM * zoom, draws)
 
-    def sphere(self, number: int, draws: Draws) -> Scene:
-        if number % 2:
-            return self._mosaic(number, draws)
-        photo = self._panoramas(number // 2)
-        return lambda width, zoom, draws: random_view(photo, width, _VIEW_ZOOM * zoom, draws)
 
-    def crop(self, number: int, draws: Draws) -> Scene:
-        if number % 3 == 2:
-            return self._mosaic(number, draws)
-        return partial(random_crop, (self._flat if number % 3 else self._panoramas)(number // 3))
-
-    def _mosaic(self, number: int, draws: Draws) -> Scene:
-        some = [self._flat(number * MOSAIC_PHOTOS + index) for index in range(MOSAIC_PHOTOS)]
-        draws.host.shuffle(some)
-        return partial(random_mosaic, some)
+def _crop_scene(photos: TrainingPhotos, number: int, draws: Draws) -> Scene:
+    if number % 3 == 2:
+        return photos.mosaic(number, draws)
+    return partial(random_crop, (photos.flat if number % 3 else photos.panorama)(number // 3))
 
 
 def train_small_network(
@@ -101,7 +88,7 @@ def train_small_network(
     """Trains, or resumes, in `folder`, and returns the weight file that it writes there. Without
     `flat_photos`, the panoramas stand in for them."""
     paths, flat_paths = list_photos(photos), list_photos(flat_photos or photos)
-    scenes = _Scenes(paths, flat_paths, device, preset.seed)
+    held = TrainingPhotos(paths, flat_paths, _PANORAMA_WIDTH, device, preset.seed)
     compact, large = (SphereDRUNet.pretrained(name).to(device) for name in ("compact", "large"))
     denoisers = [compact] * (_LARGE_EVERY - 1) + [large]
 
@@ -120,14 +107,14 @@ def train_small_network(
     if preset.network == "refiner":
         (pool,) = examples(
             lambda n, draws: [
-                refiner_example(scenes.sphere(n, draws), denoisers[n % _LARGE_EVERY], draws)
+                refiner_example(_sphere_scene(held, n, draws), denoisers[n % _LARGE_EVERY], draws)
             ]
         )
         batches, loss = refiner_batches(pool, preset.batch, preset.seed), refiner_loss
     else:
         refiner = shipped_on(device, Refiner)
         made = examples(
-            lambda n, draws: meter_example(n, scenes.crop(n, draws), compact, refiner, draws)
+            lambda n, draws: meter_example(n, _crop_scene(held, n, draws), compact, refiner, draws)
         )
         batches, loss = meter_batches(made, preset.batch, preset.seed), meter_loss
     settings = {**asdict(preset), "photos": [path.name for path in (*paths, *flat_paths)]}
