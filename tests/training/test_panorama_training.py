@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -16,7 +17,14 @@ from oslo_ext.functional import sphere_conv2d
 from oslo_ext.metrics import ws_psnr
 from oslo_ext.models.meter import NoiseMeter
 from oslo_ext.models.refiner import Refiner
-from oslo_ext.training.panorama import PRESETS, WEIGHTS_NAME, pairs, patch_pool
+from oslo_ext.training.panorama import (
+    PRESETS,
+    WEIGHTS_NAME,
+    meter,
+    pairs,
+    patch_pool,
+    small_networks,
+)
 from oslo_ext.training.panorama.pairs import CLEAN, NOISE_MAP, NOISY, mixed_pair
 from oslo_ext.training.panorama.patches import PatchLayout
 
@@ -169,6 +177,13 @@ def test_the_small_networks_can_be_trained_again(photos, tmp_path, preset, kind)
     torch.manual_seed(0)
     for before, after in zip(kind().parameters(), trained.parameters(), strict=True):
         assert not torch.equal(before.half(), after.half())
+
+
+def test_the_meter_meets_cameras_noise_on_every_kind_of_scene():
+    photos = Mock()
+    for number in range(0, 30 * meter._CAMERA_EVERY, meter._CAMERA_EVERY):
+        small_networks._crop_scene(photos, number, Draws([number], CPU))
+    assert photos.panorama.called and photos.flat.called and photos.mosaic.called
 
 
 def test_noisy_photos_are_scored_against_their_clean_twins(tmp_path, capsys):

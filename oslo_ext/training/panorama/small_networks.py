@@ -71,9 +71,10 @@ def _sphere_scene(photos: TrainingPhotos, number: int, draws: Draws) -> Scene:
 
 
 def _crop_scene(photos: TrainingPhotos, number: int, draws: Draws) -> Scene:
-    if number % 3 == 2:
+    source = draws.host.integers(3)  # not by `number`, which chooses the kind of noise
+    if source == 2:
         return photos.mosaic(number, draws)
-    return partial(random_crop, (photos.flat if number % 3 else photos.panorama)(number // 3))
+    return partial(random_crop, (photos.flat if source else photos.panorama)(number // 3))
 
 
 def train_small_network(
